@@ -1,0 +1,3 @@
+from dawa_core.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Attacks: the losses, the one gradient loop, and running or tracing them."""

@@ -1,0 +1,28 @@
+"""Names for weights and images that depend on their content alone."""
+
+import hashlib
+
+import torch
+from torch import Tensor, nn
+
+
+def weight_hash(module: nn.Module) -> str:
+    """SHA-256 over the name, shape and bytes of every parameter and buffer."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(module.state_dict().items()):
+        if isinstance(tensor, Tensor):
+            digest.update(f"{name}{tuple(tensor.shape)}".encode())
+            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def pixel_hash(images: Tensor) -> str:
+    """SHA-256 over 8-bit levels, so that `x / 255` and `x * (1 / 255)` are one image."""
+    levels = images if images.dtype == torch.uint8 else (images * 255).round().to(torch.uint8)
+    return hashlib.sha256(levels.cpu().contiguous().numpy().data).hexdigest()
+
+
+def seeded_generator(*parts: object) -> torch.Generator:
+    """A CPU generator of its own, whose stream depends on the parts and on nothing else."""
+    digest = hashlib.sha256(repr(parts).encode()).digest()
+    return torch.Generator("cpu").manual_seed(int.from_bytes(digest[:8], "little"))

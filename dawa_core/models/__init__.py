@@ -1,0 +1,1 @@
+"""Architectures, the defense file, and the bundled defenses."""

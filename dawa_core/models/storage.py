@@ -1,0 +1,85 @@
+"""The defense file: safetensors weights, with the model card in the header."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from dawa_core.errors import DawaError
+from dawa_core.files import write_atomically
+from dawa_core.hashes import weight_hash
+from dawa_core.models.architectures import build_network
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 2 * 1024**3
+_HEADER_KEY = "dawa"
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a trained defense is, and how it was made."""
+
+    method: str
+    architecture: str
+    class_names: list[str]
+    input_shape: list[int]
+    dummy_classes: bool
+    data: str
+    data_hash: str
+    training_images: int
+    commands: list[str]
+    seed: int
+    training_seconds: float
+    trained_on: str
+    history: list[dict[str, float]]
+    weight_hash: str
+
+    @property
+    def outputs(self) -> int:
+        return len(self.class_names) * (2 if self.dummy_classes else 1)
+
+
+def save_network(path: Path, network: nn.Module, card: Card) -> None:
+    weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
+    header = json.dumps({"format_version": FORMAT_VERSION, **asdict(card)})
+    write_atomically(path, safetensors.torch.save(weights, {_HEADER_KEY: header}))
+
+
+def read_card(path: Path) -> Card:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise DawaError(f"{path.name} is over the limit of 2 GiB.")
+        with safetensors.safe_open(path, "pt") as file:
+            fields = json.loads((file.metadata() or {})[_HEADER_KEY])
+        version = fields.pop("format_version")
+        if version > FORMAT_VERSION:
+            raise DawaError(f"{path.name} has format version {version}. Upgrade DAWA Lab to open it.")
+        return Card(**fields)
+    except OSError as error:
+        raise DawaError(f"Cannot read {path}: it is not a readable file.") from error
+    except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
+        raise DawaError(
+            f"{path.name} is not a whole file from `dawa train`. "
+            "For other weights, build the module and pass it to dawa_core.Defense."
+        ) from error
+
+
+def load_network(path: Path) -> tuple[nn.Sequential, Card]:
+    """The file's network, on the CPU, frozen and in eval mode."""
+    card = read_card(path)
+    damaged = DawaError(f"{path.name} is damaged: its weights do not match its card. Copy it again.")
+    with torch.inference_mode(False):
+        # On the meta device, initialisation draws nothing from the caller's random state.
+        with torch.device("meta"):
+            network = build_network(card.architecture, card.input_shape[0], card.outputs)
+        try:
+            network.load_state_dict(safetensors.torch.load(path.read_bytes()), assign=True)
+        except RuntimeError as error:
+            raise damaged from error
+    if weight_hash(network) != card.weight_hash:
+        raise damaged
+    return network.eval().requires_grad_(False), card

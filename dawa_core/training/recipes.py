@@ -1,0 +1,116 @@
+"""The two training schedules, and the settings of one run."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from dawa_core.errors import DawaError
+from dawa_core.training.muon import Muon
+from dawa_core.training.objectives import parse_method
+
+TRAINING_EPS = 8 / 255
+
+
+@dataclass(frozen=True)
+class Phase:
+    epochs: int
+    attack_steps: int
+    attack_step_size: float
+    learning_rate: float
+    rate_factor: Callable[[float], float]
+    """Share of the phase done -> share of the learning rate."""
+    eps_ramp: float = 0.0
+    """Share of the phase over which the attack's ε grows from zero."""
+    dummy: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    architecture: str
+    optimizer: Callable[[nn.Module], torch.optim.Optimizer]
+    first: Phase
+    late: Phase
+    late_without_dummies: bool
+    """Whether a method with no dummy classes runs the late phase too, on its own loss."""
+    batch_size: int = 128
+
+
+def _trapezoid(done: float) -> float:
+    return min(done / 0.05, 1, (1 - done) / 0.7)
+
+
+RECIPES = {
+    "quick": Recipe(
+        architecture="compact",
+        optimizer=Muon,
+        first=Phase(10, 2, 5 / 255, 0.03, _trapezoid, eps_ramp=0.2),
+        late=Phase(2, 4, 3 / 255, 0.005, _trapezoid),
+        late_without_dummies=False,
+    ),
+    "paper": Recipe(
+        architecture="resnet18-bottleneck",
+        optimizer=lambda net: torch.optim.SGD(net.parameters(), momentum=0.9, weight_decay=5e-4),
+        first=Phase(105, 10, 2 / 255, 0.1, lambda done: 1 if done <= 100 / 105 else 0.1),
+        late=Phase(25, 10, 2 / 255, 0.001, lambda _: 1),
+        late_without_dummies=True,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    """What the user chose. `None` takes the recipe's value."""
+
+    method: str
+    recipe: str = "quick"
+    architecture: str | None = None
+    epochs: int | None = None
+    dummy_epochs: int | None = None
+    dummy_rate: float | None = None
+    start_from: Path | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _, has_dummies = parse_method(self.method)
+        if self.recipe not in RECIPES:
+            raise DawaError(f"Unknown recipe {self.recipe!r}. Choose {' or '.join(RECIPES)}.")
+        for name in ("epochs", "dummy_epochs", "dummy_rate"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value < float("inf"):
+                raise DawaError(f"{_flag(name)} must be above zero, not {value}.")
+        for name in ("dummy_epochs", "dummy_rate", "start_from"):
+            if getattr(self, name) and not has_dummies:
+                raise DawaError(f"{_flag(name)} needs a +ducat method, not {self.method}.")
+        for name in ("epochs", "architecture"):
+            if getattr(self, name) and self.start_from:
+                raise DawaError(f"--start-from replaces the first phase: leave out {_flag(name)}.")
+
+    def phases(self) -> list[Phase]:
+        recipe = RECIPES[self.recipe]
+        _, has_dummies = parse_method(self.method)
+        first = replace(recipe.first, epochs=self.epochs or recipe.first.epochs)
+        late = replace(
+            recipe.late,
+            epochs=self.dummy_epochs or recipe.late.epochs,
+            learning_rate=self.dummy_rate or recipe.late.learning_rate,
+            dummy=has_dummies,
+        )
+        if self.start_from:
+            return [late]
+        return [first, late] if has_dummies or recipe.late_without_dummies else [first]
+
+    def command(self, data: str, out: Path) -> str:
+        """The command for this run. Folders are left out, since cards are shared."""
+        words = ["dawa", "train"]
+        for name, value in {**vars(self), "data": data, "out": out}.items():
+            if value is not None:
+                words += [_flag(name), value.name if isinstance(value, Path) else str(value)]
+        return shlex.join(words)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,202 @@
+"""The training loop."""
+
+import copy
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dawa_core.attacks.batchnorm import find_foldable_pairs, fold_pairs
+from dawa_core.data.datasets import Dataset
+from dawa_core.devices import choose_device, describe_device, has_fast_bfloat16
+from dawa_core.errors import DawaError
+from dawa_core.hashes import pixel_hash, seeded_generator, weight_hash
+from dawa_core.models.storage import Card, save_network
+from dawa_core.training.batches import crop_and_flip, training_attack
+from dawa_core.training.networks import continue_with_dummies, new_network
+from dawa_core.training.objectives import OBJECTIVES, parse_method
+from dawa_core.training.recipes import RECIPES, TRAINING_EPS, Phase, TrainingSettings
+from dawa_core.training.resume import TrainingState
+
+MIN_IMAGES = 10
+MAX_VALIDATION_IMAGES = 1000
+
+
+@dataclass(frozen=True)
+class TrainingProgress:
+    done: float
+    """Share of the whole run, counted in passes through the network."""
+    epoch_report: dict[str, float] | None = None
+
+
+class Trainer:
+    """One run. Iterate over `run()` to train; a second Trainer like it resumes after a kill."""
+
+    def __init__(
+        self, settings: TrainingSettings, data: Dataset, out: Path, device: str | None = None
+    ) -> None:
+        if len(data) < MIN_IMAGES or len(data.class_names) < 2:
+            raise DawaError(f"Training needs at least {MIN_IMAGES} images and 2 classes.")
+        if out.exists():
+            raise DawaError(f"{out} exists already. Choose another --out, or delete it.")
+        self.settings, self.data, self.out = settings, data, out
+        self.device = choose_device(device)
+        self.recipe = RECIPES[settings.recipe]
+        base_method, self.has_dummies = parse_method(settings.method)
+        self.objective = OBJECTIVES[base_method]
+        self.epochs = [(phase, n) for phase in settings.phases() for n in range(phase.epochs)]
+
+        self.parent: Card | None = None
+        if settings.start_from:
+            self.network, self.parent = continue_with_dummies(settings.start_from, base_method, data)
+            self.architecture = self.parent.architecture
+        else:
+            self.architecture = settings.architecture or self.recipe.architecture
+            outputs = len(data.class_names) * (2 if self.has_dummies else 1)
+            self.network = new_network(
+                self.architecture, data.pixels.shape[1], outputs, settings.seed
+            )
+        self.network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+        # The split ignores the seed, so that a continued model never validates on what it saw.
+        order = torch.randperm(len(data), generator=seeded_generator("split"))
+        held_out = min(MAX_VALIDATION_IMAGES, len(data) // MIN_IMAGES)
+        self.validation, self.training = order[:held_out], order[held_out:]
+        self.foldable = find_foldable_pairs(self.network.eval(), self._place(data.images(order[:1])))
+
+        self.data_hash = pixel_hash(data.pixels)
+        self.command = settings.command(data.name, out)
+        labels_hash = pixel_hash(data.labels.view(torch.uint8))
+        parent_hash = self.parent.weight_hash if self.parent else ""
+        self.state = TrainingState(
+            out.with_name(out.name + ".resume"),
+            " ".join([self.command, self.data_hash, labels_hash, parent_hash]),
+            self.network,
+            self.recipe.optimizer(self.network),
+        )
+        if self.state.path.exists():
+            self.state.restore()
+        # Fails now, not after the first epoch, if the folder cannot be written.
+        self.state.save()
+
+    def run(self) -> Iterator[TrainingProgress]:
+        costs = [self._passes_per_image(phase) for phase, _ in self.epochs]
+        for epoch in range(len(self.state.history), len(self.epochs)):
+            started = time.monotonic()
+            phase, epoch_in_phase = self.epochs[epoch]
+            generator = seeded_generator("epoch", self.settings.seed, phase.dummy, epoch)
+            order = self.training[torch.randperm(len(self.training), generator=generator)]
+            batches = order.tensor_split(math.ceil(len(order) / self.recipe.batch_size))
+            loss = torch.zeros((), device=self.device)
+            for number, batch in enumerate(batches):
+                in_epoch = (number + 0.5) / len(batches)
+                in_phase = (epoch_in_phase + in_epoch) / phase.epochs
+                loss += self._step(batch, phase, in_phase, generator) / len(batches)
+                yield TrainingProgress((sum(costs[:epoch]) + in_epoch * costs[epoch]) / sum(costs))
+            if not loss.isfinite():
+                raise DawaError(f"Training diverged in epoch {epoch + 1}. Try another seed or rate.")
+            report = {"epoch": epoch + 1, "loss": loss.item(), **self._validate(phase)}
+            self.state.history.append(report)
+            self.state.seconds += time.monotonic() - started
+            self.state.save()
+            yield TrainingProgress(sum(costs[: epoch + 1]) / sum(costs), report)
+        save_network(self.out, self.network, self._card())
+        self.state.path.unlink()
+
+    def _step(
+        self, batch: Tensor, phase: Phase, in_phase: float, generator: torch.Generator
+    ) -> Tensor:
+        views = self.objective.views
+        images = self._place(crop_and_flip(self.data.images(batch.repeat(views)), generator))
+        labels = self.data.labels[batch.repeat(views)].to(self.device)
+        attacked = images
+        if self.objective.attacked:
+            strength = min(1, in_phase / phase.eps_ramp) if phase.eps_ramp else 1
+            attacked = self._attack(images, labels, phase, strength, generator)
+        # One batch holds both versions, so that batch norm sees what it will see at test time.
+        inputs = torch.cat([images, attacked]) if self._needs_clean(phase) else attacked
+        with self._mixed_precision():
+            logits = self.network.train()(inputs).float()
+        count = len(images)
+        loss = self.objective.loss(logits[:-count], logits[-count:], labels, phase.dummy)
+        optimizer = self.state.optimizer
+        for group in optimizer.param_groups:
+            group["lr"] = phase.learning_rate * phase.rate_factor(in_phase)
+        optimizer.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        with self._mixed_precision():  # Reaches only Muon's matrix products.
+            optimizer.step()
+        return loss.detach()
+
+    def _attack(
+        self,
+        images: Tensor,
+        labels: Tensor,
+        phase: Phase,
+        strength: float,
+        generator: torch.Generator,
+    ) -> Tensor:
+        frozen = copy.deepcopy(self.network).eval().requires_grad_(False)
+        fold_pairs(frozen, self.foldable)
+        eps, step_size = strength * TRAINING_EPS, strength * phase.attack_step_size
+        with self._mixed_precision():
+            return training_attack(
+                frozen, images, labels, eps, phase.attack_steps, step_size, generator
+            )
+
+    def _validate(self, phase: Phase) -> dict[str, float]:
+        """Folded accuracy when clean and under the training attack, and the sink's part in it."""
+        classes = len(self.data.class_names)
+        generator = seeded_generator("validation")
+        counts = torch.zeros(3, device=self.device)
+        for batch in self.validation.split(self.recipe.batch_size):
+            images = self._place(self.data.images(batch))
+            labels = self.data.labels[batch].to(self.device)
+            attacked = self._attack(images, labels, phase, 1, generator)
+            with torch.no_grad():
+                clean, output = (self.network.eval()(x).argmax(1) for x in (images, attacked))
+            hits = [clean % classes == labels, output % classes == labels, output == labels + classes]
+            counts += torch.stack(hits).sum(1)
+        shares = [count / len(self.validation) for count in counts.tolist()]
+        return dict(zip(("clean", "attacked", "in_sink"), shares, strict=True))
+
+    def _needs_clean(self, phase: Phase) -> bool:
+        return phase.dummy or self.objective.reads_clean
+
+    def _passes_per_image(self, phase: Phase) -> float:
+        attack = phase.attack_steps if self.objective.attacked else 0
+        return attack + 1.5 * (2 if self._needs_clean(phase) else 1)
+
+    def _place(self, images: Tensor) -> Tensor:
+        return images.to(self.device).contiguous(memory_format=torch.channels_last)
+
+    def _mixed_precision(self) -> torch.autocast:
+        if has_fast_bfloat16(self.device):
+            return torch.autocast(self.device.type, torch.bfloat16)
+        return torch.autocast("cpu", enabled=False)
+
+    def _card(self) -> Card:
+        parent = self.parent
+        hardware = describe_device(self.device)
+        if self.device.type == "cpu":
+            hardware += f", {torch.get_num_threads()} thread(s)"
+        return Card(
+            method=self.settings.method,
+            architecture=self.architecture,
+            class_names=self.data.class_names,
+            input_shape=list(self.data.pixels.shape[1:]),
+            dummy_classes=self.has_dummies,
+            data=self.data.name,
+            data_hash=self.data_hash,
+            training_images=len(self.training),
+            commands=[*(parent.commands if parent else []), self.command],
+            seed=self.settings.seed,
+            training_seconds=round(self.state.seconds + (parent.training_seconds if parent else 0)),
+            trained_on=hardware,
+            history=[*(parent.history if parent else []), *self.state.history],
+            weight_hash=weight_hash(self.network),
+        )
