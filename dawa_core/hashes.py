@@ -12,14 +12,17 @@ def weight_hash(module: nn.Module) -> str:
     for name, tensor in sorted(module.state_dict().items()):
         if isinstance(tensor, Tensor):
             digest.update(f"{name}{tuple(tensor.shape)}".encode())
-            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
 def pixel_hash(images: Tensor) -> str:
     """SHA-256 over 8-bit levels, so that `x / 255` and `x * (1 / 255)` are one image."""
-    levels = images if images.dtype == torch.uint8 else (images * 255).round().to(torch.uint8)
-    return hashlib.sha256(levels.cpu().contiguous().numpy().data).hexdigest()
+    digest = hashlib.sha256()
+    for part in images.detach().split(1024):
+        levels = part if part.dtype == torch.uint8 else (part.float() * 255).round().byte()
+        digest.update(levels.cpu().contiguous().flatten().numpy().data)
+    return digest.hexdigest()
 
 
 def seeded_generator(*parts: object) -> torch.Generator:

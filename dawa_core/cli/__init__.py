@@ -16,7 +16,6 @@ commands = typer.Typer(
     rich_markup_mode=None,
 )
 commands.command()(train)
-commands.command("x")(train)
 
 
 def main() -> None:
