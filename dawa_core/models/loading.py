@@ -1,24 +1,181 @@
-"""load_defense: from a name or a file to a Defense."""
+"""load_defense: from a name, a file or a function to a Defense."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import TypedDict, Unpack
 
 import torch
 
+from dawa_core.data.datasets import DataSource
+from dawa_core.data.labels import nearest_names
 from dawa_core.defense import Defense
 from dawa_core.devices import choose_device
+from dawa_core.errors import DawaError, DawaWarning
 from dawa_core.models.bundled import BUNDLED, bundled_path
-from dawa_core.models.storage import load_network
+from dawa_core.models.checkpoints.checkpoint import open_checkpoint
+from dawa_core.models.checkpoints.detection import Detection, Setting
+from dawa_core.models.checkpoints.function import build_defense, names_function
+from dawa_core.models.checkpoints.inspection import detect, variant_of
+from dawa_core.models.checkpoints.options import CLASS_LISTS, Classes, Overrides, Size
+from dawa_core.models.checkpoints.reading import read_header
+from dawa_core.models.checkpoints.stated import Config, config_beside
+from dawa_core.models.checkpoints.trained import describe_trained, load_trained
+from dawa_core.models.storage import HEADER_KEY, save_network
+
+__all__ = [
+    "Detection",
+    "Given",
+    "Setting",
+    "inspect_checkpoint",
+    "load_defense",
+    "open_defense",
+    "save_defense",
+]
+
+Device = str | torch.device | None
+
+_MAX_NAMES_BYTES = 16 * 1024**2
 
 
-def load_defense(source: str | Path, *, device: str | torch.device | None = None) -> Defense:
-    path = bundled_path(str(source)) if source in BUNDLED else Path(source)
-    network, card = load_network(path)
-    network.to(choose_device(device))
+class Given(TypedDict, total=False):
+    """Overrides of what is detected, as they are typed on the command line."""
+
+    normalize: str | None
+    size: Size | None
+    classes: Classes | None
+    activation: str | None
+    shortcut: str | None
+    stem: str | None
+
+
+def load_defense(
+    source: str | Path,
+    *,
+    device: Device = None,
+    data: DataSource | None = None,
+    **given: Unpack[Given],
+) -> Defense:
+    """A bundled name, a checkpoint's path, or `package.module:function`.
+
+    What a checkpoint's keys cannot reveal is settled on `data`, else on the gallery. Where that
+    leaves doubt, the error names the override that confirms the proposal: `normalize`, `size`,
+    `classes`, `activation`, `shortcut` or `stem`.
+    """
+    return open_defense(source, device=device, data=data, **given)[0]
+
+
+def open_defense(
+    source: str | Path,
+    *,
+    device: Device = None,
+    data: DataSource | None = None,
+    **given: Unpack[Given],
+) -> tuple[Defense, Detection | None]:
+    """`load_defense`, with what was detected if the source is somebody's checkpoint."""
+    text, path, target = str(source), Path(source).expanduser(), choose_device(device)
+    overrides = _with_names_read(Overrides(**given))
+    with _ordinary_tensors():
+        if text in BUNDLED:
+            return _trained(bundled_path(text), text, Overrides(), target), None
+        if not path.is_file():
+            if names_function(text):
+                return build_defense(text, overrides, target), None
+            raise _not_found(text, path)
+        if HEADER_KEY in read_header(path):
+            return _trained(path, path.name, overrides, target), None
+        checkpoint = open_checkpoint(path, target, config_beside(path))
+        detection = detect(checkpoint, overrides, data, measure=False)
+        if detection.unconfirmed:
+            raise DawaError(detection.question())
+        network = checkpoint.network(variant_of(checkpoint, detection))
+    if detection.guesses:
+        warnings.warn(
+            f"{path.name} gets {detection.clean_accuracy:.0%} of {detection.measured_on} right, "
+            "which may be guessing. Check --normalize, --size and --classes.",
+            DawaWarning,
+            stacklevel=2,
+        )
+    names, shape = detection.class_names, detection.input_shape
+    return Defense(network, class_names=names, input_shape=shape, name=path.name), detection
+
+
+def inspect_checkpoint(
+    path: str | Path,
+    *,
+    device: Device = None,
+    data: DataSource | None = None,
+    config: Config | None = None,
+    **given: Unpack[Given],
+) -> Detection:
+    """What a file is, however thin the evidence.
+
+    Fit for uploads: it runs no code, looks at nothing beside the file, and reads no class file.
+    """
+    path, overrides, target = Path(path), Overrides(**given), choose_device(device)
+    with _ordinary_tensors():
+        if HEADER_KEY in read_header(path):
+            return describe_trained(path, overrides, data, target)
+        return detect(open_checkpoint(path, target, config), overrides, data)
+
+
+def save_defense(path: str | Path, detection: Detection, out: str | Path) -> None:
+    """Confirm a detection: write one file that `load_defense` opens with no overrides."""
+    path, out = Path(path), Path(out)
+    with _ordinary_tensors():
+        if HEADER_KEY in read_header(path):
+            confirmed = Overrides(size=detection.input_shape, classes=detection.class_names)
+            save_network(out, *load_trained(path, confirmed))
+        else:
+            checkpoint = open_checkpoint(path, torch.device("cpu"))
+            checkpoint.save(out, variant_of(checkpoint, detection), detection.class_names)
+
+
+@contextmanager
+def _ordinary_tensors() -> Iterator[None]:
+    """Weights made under the caller's inference mode could not be attacked."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _trained(path: Path, name: str, overrides: Overrides, device: torch.device) -> Defense:
+    network, card = load_trained(path, overrides)
+    network.to(device)
     smooth_output = getattr(network, "smooth_output", None)
     return Defense(
         network,
         class_names=card.class_names,
         input_shape=card.input_shape,
         smooth=smooth_output() if smooth_output else None,
-        name=str(source) if source in BUNDLED else path.name,
+        name=name,
     )
+
+
+def _with_names_read(overrides: Overrides) -> Overrides:
+    """With the text of the file that `classes` names, if it names one."""
+    classes = overrides.classes
+    if not isinstance(classes, str | Path) or classes in CLASS_LISTS:
+        return overrides
+    if isinstance(classes, str) and (classes.isdigit() or "\n" in classes):
+        return overrides
+    path = Path(classes).expanduser()
+    try:
+        if path.stat().st_size > _MAX_NAMES_BYTES:
+            raise DawaError(f"{path.name} is over the limit of 16 MB. Give one class name a line.")
+        return replace(overrides, classes=path.read_text(encoding="utf-8-sig"))
+    except UnicodeError as error:
+        raise DawaError(f"{path.name} is not UTF-8 text. Save it as that.") from error
+    except OSError as error:
+        if path.suffix.lower() == ".txt" or isinstance(classes, Path):
+            raise DawaError(f"Cannot read {classes}: {error.strerror}.") from error
+        return overrides
+
+
+def _not_found(text: str, path: Path) -> DawaError:
+    if text and path.is_dir():
+        return DawaError(f"{text} is a folder. Give the file of weights inside it.")
+    if path.suffix:
+        return DawaError(f"There is no file {text}. Check the path.")
+    return DawaError(f"No defense {text!r}. The nearest are: {nearest_names(text, BUNDLED)}.")

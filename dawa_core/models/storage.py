@@ -16,7 +16,7 @@ from dawa_core.models.architectures import build_network
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 2 * 1024**3
-_HEADER_KEY = "dawa"
+HEADER_KEY = "dawa"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Card:
 def save_network(path: Path, network: nn.Module, card: Card) -> None:
     weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
     header = json.dumps({"format_version": FORMAT_VERSION, **asdict(card)})
-    write_atomically(path, safetensors.torch.save(weights, {_HEADER_KEY: header}))
+    write_atomically(path, safetensors.torch.save(weights, {HEADER_KEY: header}))
 
 
 def read_card(path: Path) -> Card:
@@ -54,10 +54,12 @@ def read_card(path: Path) -> Card:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise DawaError(f"{path.name} is over the limit of 2 GiB.")
         with safetensors.safe_open(path, "pt") as file:
-            fields = json.loads((file.metadata() or {})[_HEADER_KEY])
+            fields = json.loads((file.metadata() or {})[HEADER_KEY])
         version = fields.pop("format_version")
         if version > FORMAT_VERSION:
-            raise DawaError(f"{path.name} has format version {version}. Upgrade DAWA Lab to open it.")
+            raise DawaError(
+                f"{path.name} has format version {version}. Upgrade DAWA Lab to open it."
+            )
         return Card(**fields)
     except OSError as error:
         raise DawaError(f"Cannot read {path}: it is not a readable file.") from error
@@ -71,7 +73,9 @@ def read_card(path: Path) -> Card:
 def load_network(path: Path) -> tuple[nn.Sequential, Card]:
     """The file's network, on the CPU, frozen and in eval mode."""
     card = read_card(path)
-    damaged = DawaError(f"{path.name} is damaged: its weights do not match its card. Copy it again.")
+    damaged = DawaError(
+        f"{path.name} is damaged: its weights do not match its card. Copy it again."
+    )
     with torch.inference_mode(False):
         # On the meta device, initialisation draws nothing from the caller's random state.
         with torch.device("meta"):

@@ -1,0 +1,85 @@
+"""`package.module:function`: the user's own code builds the model. Never for a browser's input."""
+
+import importlib
+import re
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from dawa_core.defense import Defense
+from dawa_core.draws import Draws
+from dawa_core.errors import DawaError
+from dawa_core.models.checkpoints.checkpoint import with_normalization
+from dawa_core.models.checkpoints.options import Overrides, parse_classes, parse_shape
+
+
+def names_function(text: str) -> bool:
+    return re.fullmatch(r"[\w.]+:\w+", text) is not None
+
+
+def build_defense(source: str, overrides: Overrides, device: torch.device) -> Defense:
+    # A stream of its own, since building a module draws its initial weights.
+    with Draws("build").active():
+        built = _call(source)
+    if not isinstance(built, Defense | nn.Module):
+        raise DawaError(f"{source} gives {type(built).__name__}. Return a Defense or a module.")
+    own = built if isinstance(built, Defense) else None
+    module = built.module if isinstance(built, Defense) else built
+
+    names = own.class_names if own else None
+    if overrides.classes is not None:
+        names = parse_classes(overrides.classes)
+    shape = own.input_shape if own else None
+    if overrides.size is not None:
+        shape = parse_shape(overrides.size, shape[0] if shape else _channels(module))
+    if names is None or shape is None:
+        flags = [flag for flag, known in (("--classes", names), ("--size", shape)) if known is None]
+        raise DawaError(
+            f"{source} needs {' and '.join(flags)}. Or have it return "
+            "Defense(module, class_names=..., input_shape=...)."
+        )
+
+    def prepared(part: nn.Module) -> nn.Module:
+        part = with_normalization(part, overrides.normalize or "none", shape[0])
+        return part.to(device).eval().requires_grad_(False)
+
+    extras = (own.surrogate, own.smooth) if own else (None, None)
+    surrogate, smooth = (None if part is None else prepared(part) for part in extras)
+    is_named = own is not None and own.name not in (type(module).__name__, "function")
+    defense = Defense(
+        prepared(module),
+        class_names=names,
+        input_shape=shape,
+        surrogate=surrogate,
+        smooth=smooth,
+        name=own.name if own and is_named else source,
+    )
+    # Fails here, and not in the middle of a run, if size or classes do not fit.
+    defense.predict(torch.full(shape, 0.5, device=device))
+    return defense
+
+
+def _call(source: str) -> object:
+    module_name, function_name = source.split(":")
+    # An installed command, unlike `python -m`, does not look in the current directory.
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, here)
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(module_name.removesuffix(".py"))
+        function = getattr(module, function_name, None)
+        if not callable(function):
+            raise DawaError(f"{module_name} has no function {function_name}. Check the name.")
+        return function if isinstance(function, nn.Module) else function()
+    except DawaError:
+        raise
+    except Exception as error:  # The user's code, so the user's to mend.
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise DawaError(f"{source} failed with {cause}. Try it in Python from here.") from error
+
+
+def _channels(module: nn.Module) -> int:
+    first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
+    return 1 if first is not None and first.in_channels == 1 else 3

@@ -1,0 +1,127 @@
+"""The parts that every family is put together from, each sized by the tensors that it is given."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count, takewhile
+
+import torch
+from torch import Tensor, nn
+
+from dawa_core.models.checkpoints.weights import Weights
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "swish": nn.SiLU,
+    "gelu": nn.GELU,
+}
+SHORTCUTS = ("activated", "raw", "always-activated")
+"""What a pre-activation block's projection reads; in the last, identity shortcuts do so too."""
+STEMS = ("plain", "strided", "pooled", "strided+pooled")
+"""Whether the first convolution has stride 2, and whether max pooling follows it."""
+
+
+class MismatchError(Exception):
+    """The weights are not those of the family that they looked like."""
+
+
+class Normalize(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, device="cpu").view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, device="cpu").view(-1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+
+class PostActivationBlock(nn.Module):
+    def __init__(self, body: list[nn.Module], shortcut: list[nn.Module], last: nn.Module) -> None:
+        super().__init__()
+        self.body, self.shortcut, self.last = nn.Sequential(*body), nn.Sequential(*shortcut), last
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.last(self.body(features) + self.shortcut(features))
+
+
+class PreActivationBlock(nn.Module):
+    def __init__(
+        self, first: list[nn.Module], body: list[nn.Module], shortcut: list[nn.Module], variant: str
+    ) -> None:
+        super().__init__()
+        self.first, self.body = nn.Sequential(*first), nn.Sequential(*body)
+        self.shortcut = nn.Sequential(*shortcut)
+        self.reads_activated = variant != "raw" if shortcut else variant == "always-activated"
+
+    def forward(self, features: Tensor) -> Tensor:
+        activated = self.first(features)
+        return self.body(activated) + self.shortcut(activated if self.reads_activated else features)
+
+
+class Parts:
+    """Makes layers out of named tensors, which it shares, and tracks which are left over."""
+
+    def __init__(self, weights: Weights, activation: str) -> None:
+        self.weights, self.unused = weights, set(weights)
+        self.activation = ACTIVATIONS[activation]
+
+    def has(self, layer: str) -> bool:
+        return f"{layer}.weight" in self.weights
+
+    def numbered(self, pattern: str, layer: str, start: int = 0) -> Iterator[str]:
+        """`pattern` filled with start, start + 1, ..., for as long as that holds this layer."""
+        names = map(pattern.format, count(start))
+        return takewhile(lambda name: self.has(f"{name}.{layer}"), names)
+
+    def convolution(
+        self, name: str, stride: int = 1, *, inputs: int | None = None, pad_after: bool = False
+    ) -> list[nn.Module]:
+        """`inputs` reveals groups. `pad_after` pads a strided 3 x 3 kernel as TensorFlow does."""
+        weight = self._take(f"{name}.weight", dimensions=4)
+        outputs, per_group, kernel, kernel_width = weight.shape
+        inputs = inputs or per_group
+        groups = inputs // per_group
+        if kernel != kernel_width or inputs % per_group or outputs % groups:
+            raise MismatchError(f"{name}.weight has shape {tuple(weight.shape)}")
+        uneven = pad_after and stride == 2 and kernel == 3
+        padding = 0 if uneven else kernel // 2
+        layer = nn.Conv2d(inputs, outputs, kernel, stride, padding, groups=groups, device="meta")
+        self._fill(layer, name, weight)
+        return [nn.ZeroPad2d((0, 1, 0, 1)), layer] if uneven else [layer]
+
+    def norm(self, name: str) -> nn.BatchNorm2d:
+        weight = self._take(f"{name}.weight", dimensions=1)
+        layer = nn.BatchNorm2d(len(weight), device="meta")
+        self._fill(layer, name, weight)
+        layer.running_mean = self._take(f"{name}.running_mean", dimensions=1)
+        layer.running_var = self._take(f"{name}.running_var", dimensions=1)
+        layer.num_batches_tracked = weight.new_zeros((), dtype=torch.long)
+        return layer
+
+    def activated_norm(self, name: str) -> list[nn.Module]:
+        return [self.norm(name), self.activation()]
+
+    def head(self) -> list[nn.Module]:
+        name = next(filter(self.has, ("linear", "fc", "logits", "fc.1")), "fc")
+        if self.has("fc.0"):
+            raise MismatchError("its head has several layers")
+        weight = self._take(f"{name}.weight", dimensions=2)
+        layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+        self._fill(layer, name, weight)
+        return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), layer]
+
+    def _fill(self, layer: nn.Module, name: str, weight: Tensor) -> None:
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+        layer.register_parameter("bias", None)
+        if f"{name}.bias" in self.weights or isinstance(layer, nn.BatchNorm2d):
+            layer.bias = nn.Parameter(self._take(f"{name}.bias", dimensions=1), requires_grad=False)
+
+    def _take(self, key: str, dimensions: int) -> Tensor:
+        if key not in self.weights:
+            raise MismatchError(f"{key} is missing")
+        tensor = self.weights[key]
+        if tensor.ndim != dimensions or not tensor.numel():
+            raise MismatchError(f"{key} has shape {tuple(tensor.shape)}")
+        self.unused.discard(key)
+        return tensor
