@@ -107,7 +107,9 @@ def count_parameters(network: nn.Module) -> int:
 
 
 def _mismatch(family: Family, name: str, cause: str) -> DawaError:
-    return DawaError(f"{name} looks like a {family.name}, but {cause}. {OTHER_ARCHITECTURE}")
+    return DawaError(
+        f"{name} has the keys of the {family.name} family, but {cause}. {OTHER_ARCHITECTURE}"
+    )
 
 
 def _blocks(parts: Parts, stages: str, layer: str, start: int) -> Iterator[tuple[str, int]]:
