@@ -1,6 +1,38 @@
 """DAWA Lab: see, teach and audit the adversarial robustness of image classifiers."""
 
+from dawa_core.attacks.rays import run_rays
+from dawa_core.attacks.results import AttackResult
+from dawa_core.attacks.run import run_attack
+from dawa_core.attacks.steps import Step
+from dawa_core.attacks.trace import Trace, record_attack, trace_attack
+from dawa_core.audit.findings import Finding
+from dawa_core.audit.run import AuditReport, run_audit
+from dawa_core.audit.single import audit_image
 from dawa_core.defense import Defense
 from dawa_core.errors import DawaError, DawaWarning
+from dawa_core.fold import State
+from dawa_core.models.loading import load_defense
 from dawa_core.referee import Verdict, verify
 from dawa_core.version import __version__
+
+__all__ = [
+    "AttackResult",
+    "AuditReport",
+    "DawaError",
+    "DawaWarning",
+    "Defense",
+    "Finding",
+    "State",
+    "Step",
+    "Trace",
+    "Verdict",
+    "__version__",
+    "audit_image",
+    "load_defense",
+    "record_attack",
+    "run_attack",
+    "run_audit",
+    "run_rays",
+    "trace_attack",
+    "verify",
+]

@@ -88,19 +88,24 @@ def _set_flags(loan: _Loan, value: bool) -> None:
 class SafeCall:
     """A module as a function: eval mode, float32, frozen weights, and checked outputs."""
 
-    def __init__(self, module: nn.Module, fold: Fold, draws: Draws | None) -> None:
+    def __init__(
+        self, module: nn.Module, fold: Fold, draws: Draws | None, *, private: bool = False
+    ) -> None:
         floats = (tensor for tensor in _tensors(module) if tensor.is_floating_point())
         if any(tensor.dtype != torch.float32 or tensor.is_inference() for tensor in floats):
             with torch.inference_mode(False):
                 module = copy.deepcopy(module).float()
         self.module, self.fold, self.draws = module, fold, draws
         self.device = device_of(module)
+        self.private = private
+        """The caller sees to it that the module is frozen and in eval mode."""
 
     def __call__(self, images: Tensor) -> Tensor:
         device = self.device or images.device
         randomness = self.draws.active() if self.draws else nullcontext()
+        flags = nullcontext() if self.private else evaluating(self.module)
         try:
-            with evaluating(self.module), true_float32(device), randomness:
+            with flags, true_float32(device), randomness:
                 # A copy, since a model may normalise its input in place.
                 logits = self.module(images.to(device, torch.float32, copy=True))
         except (RuntimeError, ValueError, TypeError, AssertionError) as error:

@@ -38,7 +38,7 @@ class Defense:
             raise DawaError(f"A Defense needs a torch module, not {type(module).__name__}.")
         if num_classes is None and class_names is not None:
             num_classes = len(class_names)
-        if not isinstance(num_classes, Integral) or int(num_classes) < 2:
+        if not isinstance(num_classes, int | Integral) or int(num_classes) < 2:
             raise DawaError(f"num_classes must be a whole number, 2 or more, not {num_classes!r}.")
         if class_names is not None and len(class_names) != num_classes:
             raise DawaError(f"There are {len(class_names)} class names for {num_classes} classes.")
@@ -102,7 +102,9 @@ class Defense:
         rounding = 1e-5 * first.abs().amax(1, keepdim=True)
         # A model that draws may change its answer only now and then.
         repeats = (self.logits(probe, draws) for _ in range(8 if draws.was_used else 1))
-        return any(((other.nan_to_num(0, 0, 0) - first).abs() > rounding).any() for other in repeats)
+        return any(
+            ((other.nan_to_num(0, 0, 0) - first).abs() > rounding).any() for other in repeats
+        )
 
     def checked(self, images: Any, labels: Any) -> tuple[Tensor, Tensor]:
         """The images as NCHW and the labels on their device, or an error that says what is off."""

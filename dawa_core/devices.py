@@ -37,6 +37,14 @@ def describe_device(device: torch.device) -> str:
     return "Apple GPU (mps)" if device.type == "mps" else "CPU"
 
 
+def describe_hardware(device: torch.device) -> str:
+    """With what a timing on it depends on."""
+    if device.type != "cpu":
+        return describe_device(device)
+    kind = torch.backends.cpu.get_cpu_capability() + has_fast_bfloat16(device) * " with bfloat16"
+    return f"CPU ({kind}), {torch.get_num_threads()} thread(s)"
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the hardware has bfloat16 itself: emulated, it is slower than float32."""
     if device.type == "cuda":

@@ -52,7 +52,12 @@ class Verdict:
 
     @property
     def robust_accuracy(self) -> float:
-        return self.accuracy.mean().item()
+        return self.accuracy.double().mean().item()
+
+    @property
+    def claimed_accuracy(self) -> float:
+        """What an evaluation that never checks the budget would report."""
+        return (~self.claimed).double().mean().item()
 
 
 def verify(
@@ -73,12 +78,16 @@ def verify(
         if len(adversarial) != len(images):
             raise DawaError(f"There are {len(images)} images but {len(adversarial)} adversarial.")
         repeats = FRESH_DRAWS if defense.is_randomized(images) else 1
-        chunks = zip(*(x.split(chunk_size(images)) for x in (images, labels, adversarial)), strict=True)
+        chunks = zip(
+            *(x.split(chunk_size(images)) for x in (images, labels, adversarial)), strict=True
+        )
         verdicts = [
             _judge(defense, threat, *chunk, [(seed, number, draw) for draw in range(repeats)])
             for number, chunk in enumerate(chunks)
         ]
-        return Verdict(*(torch.cat([getattr(v, f.name) for v in verdicts]) for f in fields(Verdict)))
+        return Verdict(
+            *(torch.cat([getattr(v, f.name) for v in verdicts]) for f in fields(Verdict))
+        )
 
 
 def _judge(

@@ -1,6 +1,7 @@
 """The threat model: how far an attack may move an image."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 
@@ -60,9 +61,16 @@ class Threat:
     def distance(self, images: Tensor, originals: Tensor) -> Tensor:
         return self._length(images - originals).flatten()
 
+    def projector(self, originals: Tensor) -> Callable[[Tensor], Tensor]:
+        """`project` for repeated use. It may overwrite its argument."""
+        if self.norm != "Linf":
+            return lambda images: self.project(images, originals)
+        lower, upper = (originals - self.eps).clamp_(min=0), (originals + self.eps).clamp_(max=1)
+        return lambda images: images.clamp_(lower, upper)
+
     def project(self, images: Tensor, originals: Tensor) -> Tensor:
         if self.norm == "Linf":
-            return images.clamp(originals - self.eps, originals + self.eps).clamp_(0, 1)
+            return self.projector(originals)(images.clone())
         change = images - originals
         if self.norm == "L2":
             change *= (self.eps / self._length(change).clamp(min=1e-30)).clamp(max=1)
@@ -72,8 +80,9 @@ class Threat:
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """The step of length 1 that gains most along the gradient."""
+        gradient = gradient.nan_to_num()
         if self.norm == "Linf":
-            return gradient.sign()
+            return gradient.sign_()
         # Scaled first, since the squares of a saturated model's gradient underflow.
         gradient = gradient / gradient.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-37)
         return gradient / self._length(gradient).clamp(min=1e-6)

@@ -1,11 +1,18 @@
 """The `dawa` command."""
 
 import sys
+import warnings
 
 import typer
 
+from dawa_core.allocator import keep_freed_memory
+from dawa_core.cli.app import app
+from dawa_core.cli.audit import audit
+from dawa_core.cli.bench import bench
 from dawa_core.cli.common import say
+from dawa_core.cli.listing import list_defenses
 from dawa_core.cli.train import train
+from dawa_core.cli.verify import verify
 from dawa_core.errors import DawaError
 
 commands = typer.Typer(
@@ -15,10 +22,14 @@ commands = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-commands.command()(train)
+commands.command("list")(list_defenses)
+for command in (app, audit, bench, verify, train):
+    commands.command()(command)
 
 
 def main() -> None:
+    keep_freed_memory()
+    warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
     try:
         commands(prog_name="dawa")
     except DawaError as error:

@@ -1,15 +1,46 @@
 """What the commands share. Results go to standard output, all else to standard error."""
 
-from collections.abc import Callable, Iterator
+import json
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress as Bar
+from rich.table import Table
+from rich.text import Text
 from typer import Option
 
-Device = Annotated[str | None, Option(help="auto (the default), cpu, cuda, cuda:N or mps.")]
+from dawa_core.attacks.results import Progress
+from dawa_core.defense import Defense
+from dawa_core.models.loading import open_defense
+from dawa_core.reports import finite_json
+from dawa_core.text import duration
 
+_CHECKPOINT = "With a checkpoint"
+
+DefenseName = Annotated[
+    str, Option("--defense", help="A bundled name, a checkpoint, or package.module:function.")
+]
+Data = Annotated[
+    str, Option(help="An .npz file, a folder of class folders, cifar10, cifar100 or gallery.")
+]
+Device = Annotated[str | None, Option(help="auto (the default), cpu, cuda, cuda:N or mps.")]
+Eps = Annotated[str | None, Option(help="Such as 8/255 (the default for Linf) or 0.031.")]
+Norm = Annotated[str, Option(help="Linf or L2; L1 for verify and AutoAttack.")]
+Limit = Annotated[int | None, Option(help="Use only this many images.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Normalize = Annotated[str | None, Option(help=f"{_CHECKPOINT}: its input normalisation.")]
+Size = Annotated[str | None, Option(help=f"{_CHECKPOINT}: its input size, as 224 or 28x20.")]
+Classes = Annotated[
+    str | None, Option(help=f"{_CHECKPOINT}: cifar10, a count, cat,dog or a file of names.")
+]
+Activation = Annotated[str | None, Option(help=f"{_CHECKPOINT}: its activation function.")]
+Shortcut = Annotated[str | None, Option(help=f"{_CHECKPOINT}: its pre-activation variant.")]
+Stem = Annotated[str | None, Option(help=f"{_CHECKPOINT}: its stem variant.")]
+
+_SECONDS_BETWEEN_LOG_LINES = 30
 _messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -17,9 +48,49 @@ def say(message: str) -> None:
     _messages.print(message)
 
 
+def overrides(*values: str | None) -> dict[str, Any]:
+    """From the checkpoint options, in the order in which they are declared above."""
+    names = ("normalize", "size", "classes", "activation", "shortcut", "stem")
+    return dict(zip(names, values, strict=True))
+
+
+def open_and_tell(
+    source: str, device: str | None, data: str | None, given: dict[str, Any]
+) -> Defense:
+    evidence = None if data == "gallery" else data
+    defense, detection = open_defense(source, device=device, data=evidence, **given)
+    for line in detection.lines() if detection else ():
+        say(line)
+    return defense
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(finite_json(value), indent=2))
+
+
+def print_table(rows: list[list[str]], text_columns: int = 1) -> None:
+    table = Table(box=None, pad_edge=False)
+    for number, title in enumerate(rows[0]):
+        table.add_column(Text(title), justify="left" if number < text_columns else "right")
+    for row in rows[1:]:
+        table.add_row(*map(Text, row))
+    # Never narrower than its figures: a cut number is worse than a wrapped line.
+    Console(width=1000, highlight=False).print(table)
+
+
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
-    """A bar with the time left, moved by calling with the share done."""
-    with Progress(console=_messages, transient=True, disable=not _messages.is_terminal) as bar:
-        task = bar.add_task(title, total=1)
-        yield lambda done: bar.update(task, completed=done)
+def progress_bar(quiet: bool = False) -> Iterator[Progress]:
+    """A bar with the time left. Into a log file, a line now and then."""
+    started = told = time.monotonic()
+    with Bar(console=_messages, transient=True, disable=quiet or not _messages.is_terminal) as bar:
+        task = bar.add_task("", total=1)
+
+        def advance(done: float, stage: str) -> None:
+            nonlocal told
+            bar.update(task, completed=done, description=stage.replace("[", r"\["))
+            now = time.monotonic()
+            if bar.disable and not quiet and done and now - told > _SECONDS_BETWEEN_LOG_LINES:
+                say(f"{stage}: {done:.0%}, about {duration((now - started) * (1 / done - 1))} left")
+                told = now
+
+        yield advance

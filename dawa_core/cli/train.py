@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from dawa_core.cli.allocator import keep_freed_memory
-from dawa_core.cli.common import Device, progress_bar, say
+from dawa_core.cli.common import Data, Device, progress_bar, say
 from dawa_core.data.datasets import load_dataset
 from dawa_core.devices import describe_device
 from dawa_core.models.architectures import ARCHITECTURES
@@ -17,7 +16,7 @@ from dawa_core.training.trainer import Trainer
 
 def train(
     method: Annotated[str, Option(help=f"One of {', '.join(METHODS)}.")],
-    data: Annotated[str, Option(help="An .npz file, cifar10 or cifar100.")],
+    data: Data,
     out: Annotated[Path, Option(help="The .safetensors file to write.")],
     recipe: Annotated[str, Option(help="quick (minutes on a CPU) or paper (for a GPU).")] = "quick",
     architecture: Annotated[str | None, Option(help=f"One of {', '.join(ARCHITECTURES)}.")] = None,
@@ -34,15 +33,16 @@ def train(
     settings = TrainingSettings(
         method, recipe, architecture, epochs, dummy_epochs, dummy_rate, start_from, seed
     )
-    keep_freed_memory()
     trainer = Trainer(settings, load_dataset(data, train=True), out, device)
     total, finished = len(trainer.epochs), len(trainer.state.history)
-    say(f"Training {method} on {len(trainer.training):,} images ({describe_device(trainer.device)}).")
+    say(
+        f"Training {method} on {len(trainer.training):,} images ({describe_device(trainer.device)})."
+    )
     if finished:
         say(f"Resuming after epoch {finished}.")
-    with progress_bar(method) as advance_to:
+    with progress_bar() as advance_to:
         for progress in trainer.run():
-            advance_to(progress.done)
+            advance_to(progress.done, method)
             if report := progress.epoch_report:
                 sink = f" ({report['in_sink']:.1%} in the sink)" if trainer.has_dummies else ""
                 say(

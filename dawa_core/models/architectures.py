@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from dawa_core.errors import DawaError
+from dawa_core.models.self_ensemble import build_self_ensemble
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
@@ -78,11 +79,12 @@ ARCHITECTURES: dict[str, Callable[[int, int], nn.Sequential]] = {
     "compact": partial(_compact, (32, 64, 128)),
     "compact-wide": partial(_compact, (32, 96, 192)),
     "resnet18-bottleneck": _bottleneck_resnet,
+    "self-ensemble": build_self_ensemble,
 }
 
 
 def build_network(architecture: str, channels: int, outputs: int) -> nn.Sequential:
-    """A new network, whose last layer is its linear head."""
+    """A new network, whose last layer is its linear head or, in the self-ensemble, CrossMax."""
     if architecture not in ARCHITECTURES:
         raise DawaError(
             f"Unknown architecture {architecture!r}. Choose from {', '.join(ARCHITECTURES)}."

@@ -1,9 +1,6 @@
-"""The defenses that ship with the product, and what was measured on them."""
+"""The defenses that ship with the product."""
 
-import json
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 from dawa_core.paths import ASSETS
 
@@ -18,9 +15,3 @@ DEFAULT = BUNDLED[0]
 
 def bundled_path(name: str) -> Path:
     return FOLDER / f"{name}.safetensors"
-
-
-@cache
-def measurements(name: str) -> dict[str, Any]:
-    """What `benchmarks/measure_defenses.py` recorded for a bundled defense."""
-    return json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8"))

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from dawa_core.data.datasets import Dataset
+from dawa_core.draws import Draws
 from dawa_core.errors import DawaError
 from dawa_core.hashes import seeded_generator
 from dawa_core.models.architectures import build_network
@@ -16,7 +17,7 @@ from dawa_core.training.objectives import CLEAN_WEIGHT_ON_TRUE
 
 
 def new_network(architecture: str, channels: int, outputs: int, seed: int) -> nn.Sequential:
-    with torch.random.fork_rng(devices=[]):
+    with Draws().active():
         torch.set_rng_state(seeded_generator("weights", seed).get_state())
         return build_network(architecture, channels, outputs)
 

@@ -48,12 +48,16 @@ class Objective:
     attacked: bool = True
     views: int = 1
     reads_clean: bool = False
+    ensemble: bool = False
+    """The logits are N x predictors x K, and each predictor has a cross-entropy of its own."""
     extra: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
     def loss(self, clean: Tensor, adversarial: Tensor, labels: Tensor, dummy_phase: bool) -> Tensor:
         """`clean` may be empty unless the method reads it or this is the dummy phase."""
         if dummy_phase:
             loss = dummy_cross_entropy(clean, adversarial, labels)
+        elif self.ensemble:
+            loss = torch.stack([F.cross_entropy(z, labels) for z in adversarial.unbind(1)]).sum()
         else:
             loss = F.cross_entropy(adversarial, labels)
         return loss + self.extra(clean, adversarial, labels) if self.extra else loss
@@ -64,6 +68,7 @@ OBJECTIVES = {
     "pgd-at": Objective(),
     "mart": Objective(reads_clean=True, extra=mart_terms),
     "consistency": Objective(views=2, extra=lambda _, attacked, __: consistency_term(attacked)),
+    "self-ensemble": Objective(attacked=False, ensemble=True),
 }
 METHODS = [*OBJECTIVES, *(f"{name}+ducat" for name in OBJECTIVES if OBJECTIVES[name].attacked)]
 

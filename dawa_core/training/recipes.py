@@ -48,7 +48,7 @@ RECIPES = {
         architecture="compact",
         optimizer=Muon,
         first=Phase(10, 2, 5 / 255, 0.03, _trapezoid, eps_ramp=0.2),
-        late=Phase(2, 4, 3 / 255, 0.005, _trapezoid),
+        late=Phase(2, 4, 3 / 255, 0.02, _trapezoid),
         late_without_dummies=False,
     ),
     "paper": Recipe(
@@ -85,6 +85,10 @@ class TrainingSettings:
         for name in ("dummy_epochs", "dummy_rate", "start_from"):
             if getattr(self, name) and not has_dummies:
                 raise DawaError(f"{_flag(name)} needs a +ducat method, not {self.method}.")
+        if self.architecture and (self.architecture == "self-ensemble") != (
+            self.method == "self-ensemble"
+        ):
+            raise DawaError("The self-ensemble method and architecture go only with each other.")
         for name in ("epochs", "architecture"):
             if getattr(self, name) and self.start_from:
                 raise DawaError(f"--start-from replaces the first phase: leave out {_flag(name)}.")

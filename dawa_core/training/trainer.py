@@ -12,7 +12,8 @@ from torch import Tensor
 
 from dawa_core.attacks.batchnorm import find_foldable_pairs, fold_pairs
 from dawa_core.data.datasets import Dataset
-from dawa_core.devices import choose_device, describe_device, has_fast_bfloat16
+from dawa_core.devices import choose_device, describe_hardware, has_fast_bfloat16
+from dawa_core.draws import Draws
 from dawa_core.errors import DawaError
 from dawa_core.hashes import pixel_hash, seeded_generator, weight_hash
 from dawa_core.models.storage import Card, save_network
@@ -52,10 +53,13 @@ class Trainer:
 
         self.parent: Card | None = None
         if settings.start_from:
-            self.network, self.parent = continue_with_dummies(settings.start_from, base_method, data)
+            self.network, self.parent = continue_with_dummies(
+                settings.start_from, base_method, data
+            )
             self.architecture = self.parent.architecture
         else:
-            self.architecture = settings.architecture or self.recipe.architecture
+            usual = base_method if self.objective.ensemble else self.recipe.architecture
+            self.architecture = settings.architecture or usual
             outputs = len(data.class_names) * (2 if self.has_dummies else 1)
             self.network = new_network(
                 self.architecture, data.pixels.shape[1], outputs, settings.seed
@@ -66,7 +70,9 @@ class Trainer:
         order = torch.randperm(len(data), generator=seeded_generator("split"))
         held_out = min(MAX_VALIDATION_IMAGES, len(data) // MIN_IMAGES)
         self.validation, self.training = order[:held_out], order[held_out:]
-        self.foldable = find_foldable_pairs(self.network.eval(), self._place(data.images(order[:1])))
+        with Draws("pairs").active():
+            probe = self._place(data.images(order[:1]))
+            self.foldable = find_foldable_pairs(self.network.eval(), probe)
 
         self.data_hash = pixel_hash(data.pixels)
         self.command = settings.command(data.name, out)
@@ -91,15 +97,20 @@ class Trainer:
             generator = seeded_generator("epoch", self.settings.seed, phase.dummy, epoch)
             order = self.training[torch.randperm(len(self.training), generator=generator)]
             batches = order.tensor_split(math.ceil(len(order) / self.recipe.batch_size))
+            draws = Draws("epoch", self.settings.seed, epoch)
             loss = torch.zeros((), device=self.device)
             for number, batch in enumerate(batches):
                 in_epoch = (number + 0.5) / len(batches)
                 in_phase = (epoch_in_phase + in_epoch) / phase.epochs
-                loss += self._step(batch, phase, in_phase, generator) / len(batches)
+                with draws.active():
+                    loss += self._step(batch, phase, in_phase, generator) / len(batches)
                 yield TrainingProgress((sum(costs[:epoch]) + in_epoch * costs[epoch]) / sum(costs))
             if not loss.isfinite():
-                raise DawaError(f"Training diverged in epoch {epoch + 1}. Try another seed or rate.")
-            report = {"epoch": epoch + 1, "loss": loss.item(), **self._validate(phase)}
+                raise DawaError(
+                    f"Training diverged in epoch {epoch + 1}. Try another seed or rate."
+                )
+            with draws.active():
+                report = {"epoch": epoch + 1, "loss": loss.item(), **self._validate(phase)}
             self.state.history.append(report)
             self.state.seconds += time.monotonic() - started
             self.state.save()
@@ -119,8 +130,9 @@ class Trainer:
             attacked = self._attack(images, labels, phase, strength, generator)
         # One batch holds both versions, so that batch norm sees what it will see at test time.
         inputs = torch.cat([images, attacked]) if self._needs_clean(phase) else attacked
+        predictors = self.network[:-1] if self.objective.ensemble else self.network
         with self._mixed_precision():
-            logits = self.network.train()(inputs).float()
+            logits = predictors.train()(inputs).float()
         count = len(images)
         loss = self.objective.loss(logits[:-count], logits[-count:], labels, phase.dummy)
         optimizer = self.state.optimizer
@@ -159,7 +171,11 @@ class Trainer:
             attacked = self._attack(images, labels, phase, 1, generator)
             with torch.no_grad():
                 clean, output = (self.network.eval()(x).argmax(1) for x in (images, attacked))
-            hits = [clean % classes == labels, output % classes == labels, output == labels + classes]
+            hits = [
+                clean % classes == labels,
+                output % classes == labels,
+                output == labels + classes,
+            ]
             counts += torch.stack(hits).sum(1)
         shares = [count / len(self.validation) for count in counts.tolist()]
         return dict(zip(("clean", "attacked", "in_sink"), shares, strict=True))
@@ -181,9 +197,6 @@ class Trainer:
 
     def _card(self) -> Card:
         parent = self.parent
-        hardware = describe_device(self.device)
-        if self.device.type == "cpu":
-            hardware += f", {torch.get_num_threads()} thread(s)"
         return Card(
             method=self.settings.method,
             architecture=self.architecture,
@@ -196,7 +209,7 @@ class Trainer:
             commands=[*(parent.commands if parent else []), self.command],
             seed=self.settings.seed,
             training_seconds=round(self.state.seconds + (parent.training_seconds if parent else 0)),
-            trained_on=hardware,
+            trained_on=describe_hardware(self.device),
             history=[*(parent.history if parent else []), *self.state.history],
             weight_hash=weight_hash(self.network),
         )

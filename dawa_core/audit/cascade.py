@@ -1,0 +1,144 @@
+"""The audit's gradient stages: short runs on many (image, target) pairs, long runs on the close.
+
+A pair's *gap* is how far the true class leads that target, and its *drop* is how much of the
+clean gap the attack has closed. Their ratio ignores the logits' scale, and says whether more
+effort can pay. benchmarks/cascade_study.py measures that, and the thresholds come from it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dawa_core.attacks import losses
+from dawa_core.attacks.gradient import Best, drop_interval
+from dawa_core.attacks.loop import Ascent, Iterate
+from dawa_core.attacks.results import Batch
+from dawa_core.attacks.target import Target
+from dawa_core.batching import chunk_size
+from dawa_core.threat import Threat
+
+TARGETS = 9
+
+
+@dataclass(frozen=True)
+class Round:
+    name: str
+    steps: int
+    closeness: float
+    """A pair takes part while its gap is under this share of its drop."""
+    reach: float = 1.0
+    fresh_start: bool = False
+    exact: bool = False
+    """In float32, for margins that are within bfloat16's rounding."""
+    ranks: int = 1000
+    """Only each image's likeliest few targets."""
+
+
+ROUNDS = [
+    Round("Likeliest class", 4, torch.inf, fresh_start=True, ranks=1),
+    Round("Every target", 3, torch.inf, fresh_start=True),
+    Round("Promising targets", 10, 0.6, reach=0.5),
+    Round("Close margins", 30, 0.1, fresh_start=True),
+    Round("Closest margins", 80, 0.02, exact=True),
+]
+
+
+class Cascade:
+    """The state of one batch. `best` holds each image's answer, checked in float32."""
+
+    def __init__(
+        self, exact: Target, fast: Target, threat: Threat, batch: Batch, c: float, seed: int
+    ) -> None:
+        self.exact, self.fast, self.threat, self.batch = exact, fast, threat, batch
+        self.c, self.seed, self.fold = c, seed, exact.fold
+        self.best = Best(batch.originals)
+        self._rounds_run = 0
+        clean = exact.evaluate(batch.originals, batch.labels).logits.nan_to_num()
+        wrong = self.fold.wrong_logits(clean, batch.labels)
+        ranked = wrong.topk(min(TARGETS, self.fold.num_classes - 1)).indices
+        # Pairs lie rank by rank, so that an image's likelier targets are tried first.
+        self.targets = ranked.T.flatten()
+        self.image = torch.arange(len(clean), device=clean.device).repeat(ranked.shape[1])
+        self.rank = torch.arange(ranked.shape[1], device=clean.device).repeat_interleave(len(clean))
+        self.clean_gap = self._gaps(clean[self.image], batch.labels[self.image], self.targets)
+        self.gap = torch.full_like(self.clean_gap, torch.inf)
+        self.gain = torch.zeros_like(self.gap)
+        """What each pair's last round took off its gap, as a share of its drop."""
+        self.points = batch.originals[self.image]
+
+    @property
+    def closeness(self) -> Tensor:
+        return (self.gap / (self.clean_gap - self.gap).clamp(min=1e-30)).nan_to_num(0)
+
+    def closest_pairs(self) -> Tensor:
+        """The best pair of each standing image, the closest first."""
+        closeness, rank = self.closeness.view(-1, len(self.batch.labels)).min(0)
+        rows = self.best.open().nonzero()[:, 0]
+        rows = rows[closeness[rows].argsort()]
+        return rank[rows] * len(self.batch.labels) + rows
+
+    def choose(self, plan: Round) -> Tensor:
+        # A pair that gained much last time may gain as much again.
+        hopeful = ~(self.closeness > plan.closeness + self.gain / 2 * (plan.closeness < torch.inf))
+        return (hopeful & (self.rank < plan.ranks) & self.best.open(self.image)).nonzero()[:, 0]
+
+    def run(self, plan: Round, pairs: Tensor) -> Iterator[float]:
+        """Yields the share done."""
+        self._rounds_run += 1
+        groups = pairs.split(chunk_size(self.points))
+        for number, group in enumerate(groups):
+            group = group[self.best.open(self.image[group])]
+            if len(group):
+                for done in self._ascend(plan, group):
+                    yield (number + done) / len(groups)
+
+    def offer(self, rows: Tensor, images: Tensor) -> None:
+        """Keep each of these candidates that, in float32, is better than its image's best."""
+        seen = self.exact.evaluate(images, self.batch.labels[rows])
+        spent = self.best.found.gradients + self.best.found.queries
+        self.best.note(rows, Iterate(0, rows, images, seen), 0, self.exact.draws)
+        found = self.best.found
+        found.success_at = torch.where(found.success_at == 0, spent + 1, found.success_at)
+
+    def _ascend(self, plan: Round, pairs: Tensor) -> Iterator[float]:
+        target, rows = self.exact if plan.exact else self.fast, self.image[pairs]
+        originals, start = self.batch.originals[rows], self.points[pairs]
+        if plan.fresh_start:
+            start = self.threat.random_start(originals, self.seed, self._rounds_run)
+        goal = losses.Goal(self.fold, self.batch.labels[rows], self.targets[pairs], self.c)
+        loop = (target, self.threat, originals, start, goal, losses.pair_margin)
+        ascent, best = Ascent(*loop, plan.steps, reach=plan.reach), Best(target.arrange(start))
+        for iterate in ascent:
+            here = goal.select(iterate.rows)
+            gaps = self._gaps(iterate.seen.logits, here.labels, here.targets)
+            by_gap = replace(iterate, seen=replace(iterate.seen, margin=gaps))
+            best.note(iterate.rows, by_gap, iterate.iteration, target.draws)
+            if iterate.iteration % drop_interval(target.device) == 0:
+                ascent.keep(~torch.isin(rows[iterate.rows], rows[~best.open()]))
+                yield iterate.iteration / (plan.steps + 1)
+        self._settle(pairs, best)
+
+    def _settle(self, pairs: Tensor, best: Best) -> None:
+        rows, found, before = self.image[pairs], self.best.found, self.gap[pairs]
+        found.gradients.index_add_(0, rows, best.found.gradients)
+        found.queries.index_add_(0, rows, best.found.queries)
+        found.non_finite[rows[best.found.non_finite]] = True
+        self.best.moved[rows[best.moved]] = True
+        better = best.margin < before
+        self.gap[pairs[better]] = best.margin[better]
+        self.points[pairs[better]] = best.found.adversarial[better]
+        drop = (self.clean_gap - self.gap)[pairs].clamp(min=1e-30)
+        self.gain[pairs] = ((before - self.gap[pairs]) / drop).nan_to_num(0, 0, 0)
+        # One candidate for each image: a break if a pair met one, else its smallest gap.
+        merit = best.margin.masked_fill(~best.open(), -torch.inf)
+        order = merit.argsort()
+        order = order[rows[order].argsort(stable=True)]
+        first = torch.ones_like(order, dtype=torch.bool)
+        first[1:] = rows[order][1:] != rows[order][:-1]
+        self.offer(rows[order[first]], best.found.adversarial[order[first]])
+
+    def _gaps(self, logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+        true, rival = (torch.maximum(*self.fold.pair(logits, c)) for c in (labels, targets))
+        return true - rival

@@ -1,0 +1,28 @@
+"""What an audit can notice about a model. docs/audit.md has a paragraph on each."""
+
+from dataclasses import dataclass
+
+TITLES = {
+    "dummy-sink": "Conventional attacks end in the dummy sink",
+    "softmax-output": "The outputs are probabilities",
+    "logit-scale": "The logits have an unusual scale",
+    "zero-gradient": "The gradient is zero or missing",
+    "randomized": "Repeated calls differ",
+    "inference-optimization": "The forward pass computes gradients",
+    "black-box-stronger": "A black-box attack beat the gradients",
+    "not-converged": "The margin was still falling",
+    "non-finite": "The model gives NaN or infinity",
+    "low-clean-accuracy": "Clean accuracy is near chance",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    evidence: str
+    action: str
+    """What the audit did about it."""
+
+    @property
+    def title(self) -> str:
+        return TITLES[self.code]

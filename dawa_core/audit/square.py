@@ -1,0 +1,43 @@
+"""Square (Andriushchenko et al., 2020), which needs scores but no gradient."""
+
+import torch
+from pyautoattack.square import SquareAttack
+from torch import Tensor
+
+from dawa_core.attacks.results import Batch, Found, Progress
+from dawa_core.attacks.target import Target
+from dawa_core.draws import Draws
+from dawa_core.threat import Threat
+
+FULL_QUERIES = 5000
+
+
+def square(target: Target, threat: Threat, batch: Batch, queries: int, progress: Progress) -> Found:
+    """AutoAttack's own Square, on the folded logits of the tuned model."""
+    found, calls, asked = Found.nothing_yet(batch.originals), 0, 0
+
+    def scores(images: Tensor) -> Tensor:
+        nonlocal calls, asked
+        if calls % 50 == 0:
+            progress(min(calls / queries, 1), "Square")
+        calls, asked = calls + 1, asked + len(images)
+        parts = target.batcher.map(lambda rows: target.model(images[rows]), len(images))
+        return target.fold.logits(torch.cat(parts))
+
+    attack = SquareAttack(
+        scores,
+        norm=threat.norm,
+        eps=threat.eps,
+        n_queries=queries,
+        p_init=0.8,
+        seed=target.seed,
+        # Its step sizes are scheduled for a full run, and must shrink sooner in a short one.
+        resc_schedule=queries < FULL_QUERIES,
+        device=target.device,
+    )
+    with Draws("square").active():
+        found.adversarial = threat.project(
+            attack.perturb(batch.originals, batch.labels), batch.originals
+        )
+    found.queries += asked // len(batch.labels)
+    return found

@@ -1,0 +1,1 @@
+"""Runs over a data set: their plan, their folder on disk, and their tables."""

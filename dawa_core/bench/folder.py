@@ -1,0 +1,156 @@
+"""A run on disk. docs/formats.md describes it. Every file appears whole or not at all."""
+
+import io
+import json
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from dawa_core.bench.plan import Plan
+from dawa_core.errors import DawaError
+from dawa_core.files import write_atomically
+
+FORMAT_VERSION = 1
+TABLE_FILES = ("table.csv", "table.md", "table.tex")
+
+Arrays = dict[str, np.ndarray]
+
+
+def _write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, allow_pickle=False, **arrays)
+    write_atomically(path, buffer.getvalue())
+
+
+def _read_arrays(path: Path) -> Arrays:
+    try:
+        with np.load(path, allow_pickle=False) as stored:
+            return dict(stored)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise DawaError(f"{path} is damaged. Delete it and resume the run.") from error
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._plan_file, self._whole = path / "run.json", path / "outcomes.npz"
+        self._chunks, self._cancel = path / "chunks", path / "cancel"
+
+    @property
+    def exists(self) -> bool:
+        return self._plan_file.is_file()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._whole.is_file()
+
+    def plan(self) -> Plan:
+        try:
+            stored = json.loads(self._plan_file.read_text(encoding="utf-8"))
+            if (version := stored.pop("format_version")) > FORMAT_VERSION:
+                raise DawaError(f"{self.path} has format version {version}. Upgrade DAWA Lab.")
+            return Plan.from_json(stored)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DawaError(
+                f"{self.path} is not a run folder: it has no whole run.json."
+            ) from error
+
+    @contextmanager
+    def owned(self, plan: Plan) -> Iterator[None]:
+        """Start this run here or resume it, keeping any other process out meanwhile."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock", timeout=1)
+            lock.acquire()
+        except Timeout:
+            raise DawaError(f"Another run is using {self.path}. Wait, or choose another.") from None
+        except OSError as error:
+            raise DawaError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        try:
+            self._start(plan)
+            yield
+        finally:
+            lock.release()
+
+    @property
+    def is_running(self) -> bool:
+        if not (self.path / ".lock").exists():
+            return False
+        try:
+            with FileLock(self.path / ".lock", timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    def ask_to_cancel(self, wanted: bool = True) -> None:
+        if wanted:
+            self._cancel.touch()
+        else:
+            self._cancel.unlink(missing_ok=True)
+
+    @property
+    def should_cancel(self) -> bool:
+        return self._cancel.exists()
+
+    def missing(self, plan: Plan) -> list[tuple[int, int]]:
+        if self.is_complete:
+            return []
+        return [unit for unit in plan.units() if not self._chunk_file(*unit).is_file()]
+
+    def store(self, cell: int, chunk: int, outcomes: Arrays, images: Arrays | None) -> None:
+        if images:  # First, since the outcomes' file is what marks the chunk as done.
+            _write_arrays(self.path / "adversarial" / f"{cell:03}-{chunk:04}.npz", images)
+        _write_arrays(self._chunk_file(cell, chunk), outcomes)
+
+    def outcomes(self, plan: Plan) -> dict[int, Arrays]:
+        """Each finished cell's arrays. Safe while the run goes on."""
+        cells: dict[int, Arrays] = {}
+        try:
+            for cell in () if self.is_complete else range(len(plan.cells)):
+                files = [self._chunk_file(cell, n) for n in range(len(plan.chunks(cell)))]
+                if all(file.is_file() for file in files):
+                    cells[cell] = _joined([_read_arrays(file) for file in files])
+        except FileNotFoundError:
+            pass  # The run has just finished, and packed its chunks.
+        if self.is_complete:
+            for key, values in _read_arrays(self._whole).items():
+                number, _, name = key.partition(".")
+                cells.setdefault(int(number), {})[name] = values
+        return cells
+
+    def pack(self, plan: Plan) -> None:
+        """Replace the chunks of a finished run with one file."""
+        if not self.is_complete:
+            cells = self.outcomes(plan).items()
+            _write_arrays(
+                self._whole, {f"{n}.{k}": v for n, cell in cells for k, v in cell.items()}
+            )
+        shutil.rmtree(self._chunks, ignore_errors=True)
+
+    def _start(self, plan: Plan) -> None:
+        if self.exists:
+            if what := self.plan().difference(plan):
+                raise DawaError(
+                    f"{self.path} holds a run with other {what}. "
+                    "Repeat its command to resume it, or choose another --out."
+                )
+            return
+        ours = [*TABLE_FILES, self._whole.name, self._chunks.name, "adversarial", self._cancel.name]
+        if taken := [name for name in ours if (self.path / name).exists()]:
+            raise DawaError(f"{self.path} has a {taken[0]} that is no run's. Choose another --out.")
+        content = json.dumps({"format_version": FORMAT_VERSION, **asdict(plan)})
+        write_atomically(self._plan_file, content.encode())
+
+    def _chunk_file(self, cell: int, chunk: int) -> Path:
+        return self._chunks / f"{cell:03}-{chunk:04}.npz"
+
+
+def _joined(chunks: list[Arrays]) -> Arrays:
+    return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}

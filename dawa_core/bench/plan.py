@@ -1,0 +1,148 @@
+"""What a run is: which attacks meet which defenses on which images. Fixed before it starts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from dawa_core.attacks.losses import DEFAULT_C
+from dawa_core.attacks.registry import make_settings
+from dawa_core.data.datasets import Dataset
+from dawa_core.defense import Defense
+from dawa_core.errors import DawaError
+from dawa_core.hashes import pixel_hash, weight_hash
+from dawa_core.threat import Threat
+
+CHUNK = 250
+USES_C = ("dawa", "dawa-mt")
+
+
+def image_names(data: Dataset) -> list[str]:
+    return [pixel_hash(image)[:16] for image in data.pixels]
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A defense, and the images that it is attacked on."""
+
+    name: str
+    weight_hash: str
+    class_names: list[str]
+    dummy_classes: bool
+    data: str
+    images: list[str]
+    labels: list[int]
+
+    @classmethod
+    def of(cls, name: str, defense: Defense, data: Dataset) -> "Entrant":
+        defense.logits(data.images(slice(1)))
+        model = weight_hash(defense.module), defense.class_names, defense.has_dummies
+        return cls(name, *model, data.name, image_names(data), data.labels.tolist())
+
+    def find_in(self, data: Dataset) -> Dataset:
+        """These very images, in this order, from any copy of the data set."""
+        places = defaultdict(list)
+        for place, key in enumerate(zip(image_names(data), data.labels.tolist(), strict=True)):
+            places[key].append(place)
+        keys = list(zip(self.images, self.labels, strict=True))
+        if missing := sum(key not in places for key in keys):
+            raise DawaError(
+                f"{data.name} lacks {missing} of the run's {len(keys)} images, or labels them "
+                f"otherwise. Give a copy of {self.data}."
+            )
+        return data.take(torch.tensor([places[key][0] for key in keys], device="cpu"))
+
+
+@dataclass(frozen=True)
+class Cell:
+    defense: str
+    attack: str
+    norm: str
+    eps: float
+    c: float | None = None
+
+    @property
+    def threat(self) -> Threat:
+        return Threat(self.norm, self.eps)
+
+    @property
+    def has_usual_c(self) -> bool:
+        return self.c in (None, DEFAULT_C)
+
+
+@dataclass(frozen=True)
+class Plan:
+    entrants: list[Entrant]
+    cells: list[Cell]
+    steps: int = 100
+    queries: int = 10_000
+    seed: int = 0
+    chunk: int = CHUNK
+    """Sign steps amplify rounding and AutoAttack reseeds per batch, so chunks never change."""
+    save_images: bool = False
+    provenance: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Plan":
+        entrants = [Entrant(**entrant) for entrant in stored["entrants"]]
+        cells = [Cell(**cell) for cell in stored["cells"]]
+        return cls(**stored | {"entrants": entrants, "cells": cells})
+
+    def entrant(self, cell: Cell) -> Entrant:
+        return next(entrant for entrant in self.entrants if entrant.name == cell.defense)
+
+    def chunks(self, cell: int) -> list[slice]:
+        count = len(self.entrant(self.cells[cell]).images)
+        return [
+            slice(start, min(start + self.chunk, count)) for start in range(0, count, self.chunk)
+        ]
+
+    def units(self) -> list[tuple[int, int]]:
+        """Every (cell, chunk): the unit of batching, sharding and resuming."""
+        return [(c, n) for c in range(len(self.cells)) for n in range(len(self.chunks(c)))]
+
+    def difference(self, other: "Plan") -> str | None:
+        """In what the other plan is another run, in a few words."""
+        for what, name in [
+            ("defenses", "name"),
+            ("weights", "weight_hash"),
+            ("data", "images"),
+            ("labels", "labels"),
+        ]:
+            mine, theirs = ([getattr(e, name) for e in plan.entrants] for plan in (self, other))
+            if mine != theirs:
+                return what
+        if self.cells != other.cells:
+            return "attacks, ε or c"
+        settings = ("steps", "queries", "seed", "chunk", "save_images")
+        changed = [name for name in settings if getattr(self, name) != getattr(other, name)]
+        return f"settings ({', '.join(changed)})" if changed else None
+
+
+def make_cells(
+    entrants: Sequence[Entrant],
+    attacks: Sequence[str],
+    budgets: Sequence[float | str | None],
+    c_values: Sequence[float],
+    norm: str,
+) -> list[Cell]:
+    if not attacks:
+        raise DawaError("Choose at least one attack.")
+    cells = []
+    for entrant in entrants:
+        for eps in budgets:
+            for settings in [make_settings(attack, eps, norm, 0, 0) for attack in attacks]:
+                name, threat = settings.attack, settings.threat
+                # With nothing to fold the two are one attack, and tables show it under both names.
+                if (
+                    name == "autoattack"
+                    and "autoattack-folded" in attacks
+                    and not entrant.dummy_classes
+                ):
+                    continue
+                for c in c_values if name in USES_C else [None]:
+                    make_settings(name, eps, norm, 0, 0, c=c)
+                    cells.append(Cell(entrant.name, name, threat.norm, threat.eps, c))
+    return list(dict.fromkeys(cells))

@@ -1,0 +1,27 @@
+"""The runs that ship with the product."""
+
+from functools import cache
+
+from dawa_core.bench.folder import RunFolder
+from dawa_core.bench.scores import Line, Score, lines_of, read_scores
+from dawa_core.models.bundled import BUNDLED
+from dawa_core.paths import ASSETS
+from dawa_core.threat import Threat
+
+COLLECTIONS = {"test": "the first 1,000 test images", "gallery": "the gallery"}
+
+
+def recorded_folders(collection: str) -> list[RunFolder]:
+    return [RunFolder(f.parent) for f in sorted((ASSETS / "runs" / collection).glob("*/run.json"))]
+
+
+@cache
+def recorded_scores(collection: str = "test") -> list[Score]:
+    scores = read_scores(recorded_folders(collection))
+    return sorted(scores, key=lambda score: BUNDLED.index(score.cell.defense))
+
+
+def measured(name: str) -> Line | None:
+    """What a bundled defense scored on the first 1,000 test images at 8/255."""
+    lines = lines_of(recorded_scores())
+    return next((line for line in lines if (line.defense, line.threat) == (name, Threat())), None)

@@ -1,0 +1,158 @@
+"""From per-image outcomes to figures with intervals."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from dawa_core.attacks.registry import ATTACKS
+from dawa_core.bench.folder import Arrays, RunFolder
+from dawa_core.bench.plan import Cell, Entrant
+from dawa_core.fold import State
+from dawa_core.threat import Threat
+
+
+@dataclass(frozen=True)
+class Share:
+    """A share of the images, with its 95% Wilson interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, per_image: np.ndarray) -> "Share":
+        total = float(per_image.sum(dtype=np.float64))
+        return cls(round(total / len(per_image), 6), *_wilson(round(total), len(per_image)))
+
+
+@cache
+def _wilson(successes: int, trials: int) -> tuple[float, float]:
+    from scipy.stats import binomtest  # Slow to import, and most commands never need it.
+
+    interval = binomtest(successes, trials).proportion_ci(method="wilson")
+    return float(interval.low), float(interval.high)
+
+
+@dataclass(frozen=True)
+class Score:
+    """One finished cell."""
+
+    cell: Cell
+    entrant: Entrant
+    steps: int
+    seed: int
+    outcomes: Arrays
+
+    @property
+    def title(self) -> str:
+        title = ATTACKS[self.cell.attack].title if self.cell.attack in ATTACKS else self.cell.attack
+        return title if self.cell.has_usual_c else f"{title}, c = {self.cell.c:g}"
+
+    @cached_property
+    def robust(self) -> Share:
+        return Share.of(self.outcomes["accuracy"])
+
+    @property
+    def in_sink(self) -> float:
+        """The part of the robust accuracy that ends in the dummy class."""
+        return float((self.outcomes["accuracy"] * (self.outcomes["state"] == State.SINK)).mean())
+
+    @property
+    def seconds(self) -> float:
+        return float(self.outcomes["seconds"].sum())
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(self.outcomes["notes"].tolist()))
+
+    def curve(self) -> list[float]:
+        """Robust accuracy had the attack stopped at each iteration."""
+        success_at, accuracy = self.outcomes["success_at"], self.outcomes["accuracy"]
+        falls_at = np.where(success_at < 0, self.steps, success_at)
+        falling = self.outcomes["clean_accuracy"] - accuracy
+        return [float((accuracy + falling * (falls_at > i)).mean()) for i in range(self.steps + 1)]
+
+    def as_json(self) -> dict[str, Any]:
+        robust, own = self.robust, self.outcomes.get("self_reported_robust")
+        return {
+            **vars(self.cell),
+            "images": len(self.entrant.images),
+            "clean_accuracy": Share.of(self.outcomes["clean_accuracy"]).value,
+            "robust_accuracy": robust.value,
+            "interval": [robust.low, robust.high],
+            "in_sink": round(self.in_sink, 6),
+            "self_reported_accuracy": None if own is None else float(own.mean()),
+            "non_finite": int((self.outcomes["state"] == State.NON_FINITE).sum()),
+            "gradients": int(self.outcomes["gradients"].sum()),
+            "queries": int(self.outcomes["queries"].sum()),
+            "seconds": self.seconds,
+            "notes": self.notes,
+        }
+
+
+def read_scores(folders: Iterable[RunFolder]) -> list[Score]:
+    """The finished cells of some runs. Where two runs hold the same cell, the first counts."""
+    scores: dict[Cell, Score] = {}
+    for folder in folders:
+        plan = folder.plan()
+        for number, outcomes in sorted(folder.outcomes(plan).items()):
+            cell = plan.cells[number]
+            score = Score(cell, plan.entrant(cell), plan.steps, plan.seed, outcomes)
+            scores.setdefault(cell, score)
+            if cell.attack == "autoattack-folded" and not score.entrant.dummy_classes:
+                twin = replace(cell, attack="autoattack")
+                scores.setdefault(twin, replace(score, cell=twin))
+    return list(scores.values())
+
+
+@dataclass(frozen=True)
+class Line:
+    """One defense at one ε: a row of the table."""
+
+    defense: str
+    threat: Threat
+    scores: list[Score]
+
+    @property
+    def images(self) -> int:
+        return len(self.scores[0].entrant.images)
+
+    @property
+    def clean(self) -> Share:
+        return Share.of(self.scores[0].outcomes["clean_accuracy"])
+
+    @property
+    def worst_case(self) -> Share:
+        """An image counts only if it holds against every attack."""
+        return Share.of(np.min([score.outcomes["accuracy"] for score in self.scores], axis=0))
+
+    @property
+    def delta(self) -> float | None:
+        """The paper's Δ: how far AutoAttack overstates, against DAWA^mt."""
+        high, low = self.score("autoattack"), self.score("dawa-mt")
+        return high.robust.value - low.robust.value if high and low else None
+
+    def score(self, attack: str) -> Score | None:
+        return next(
+            (s for s in self.scores if s.cell.attack == attack and s.cell.has_usual_c), None
+        )
+
+
+def lines_of(scores: Iterable[Score]) -> list[Line]:
+    lines: dict[tuple[str, Threat], Line] = {}
+    for score in scores:
+        key = score.cell.defense, score.cell.threat
+        lines.setdefault(key, Line(*key, [])).scores.append(score)
+    return list(lines.values())
+
+
+def columns_of(lines: Iterable[Line]) -> list[str]:
+    """The titles of the attacks in these lines, the paper's first and in its order."""
+    paper = ["pgd", "cw", "mifpe", "dawa", "autoattack", "dawa-mt"]
+    order = {attack: place for place, attack in enumerate(dict.fromkeys([*paper, *ATTACKS]))}
+    scores = [score for line in lines for score in line.scores]
+    scores.sort(key=lambda score: (order.get(score.cell.attack, len(order)), score.cell.c or 0))
+    return list(dict.fromkeys(score.title for score in scores))

@@ -1,0 +1,85 @@
+"""dawa app"""
+
+import json
+import os
+import socket
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from dawa_core.cli import common
+from dawa_core.data.datasets import load_dataset
+from dawa_core.devices import DEVICE_VARIABLE, choose_device
+from dawa_core.errors import DawaError
+from dawa_core.models.bundled import BUNDLED
+from dawa_core.paths import APP_ROOT
+from dawa_core.ui import STARTUP_VARIABLE
+
+_USUAL_PORTS = range(8501, 8601)
+
+
+def app(
+    port: Annotated[int | None, Option(min=1, max=65535, help="8501, or the next free.")] = None,
+    host: Annotated[
+        str, Option(help="0.0.0.0 opens it to everybody who can reach this machine.")
+    ] = "127.0.0.1",
+    defenses: Annotated[
+        list[str] | None,
+        Option("--defense", help="Also offer this checkpoint or package.module:function."),
+    ] = None,
+    data: Annotated[list[str] | None, Option(help="Offer this data set for benchmarks.")] = None,
+    device: common.Device = None,
+    normalize: common.Normalize = None,
+    size: common.Size = None,
+    classes: common.Classes = None,
+    activation: common.Activation = None,
+    shortcut: common.Shortcut = None,
+    stem: common.Stem = None,
+) -> None:
+    """Open the dashboard."""
+    os.environ[DEVICE_VARIABLE] = str(choose_device(device))
+    port = _free_port(host, [port] if port else list(_USUAL_PORTS))
+    given = common.overrides(normalize, size, classes, activation, shortcut, stem)
+    offered = []
+    # Everything is opened once now, so that a mistake shows here and not on a page.
+    for source in defenses or ():
+        defense = common.open_and_tell(source, device, None, given)
+        if defense.input_shape is None:
+            raise DawaError(f"The pages need {defense.name}'s image size. Give --size.")
+        overrides = {} if source in BUNDLED else {k: v for k, v in given.items() if v}
+        offered.append({"name": defense.name, "source": source, "overrides": overrides})
+    for source in data or ():
+        load_dataset(source, limit=1)
+    os.environ[STARTUP_VARIABLE] = json.dumps({"defenses": offered, "data": data or []})
+
+    everybody = host in ("0.0.0.0", "::")
+    shown = socket.gethostname() if everybody else f"[{host}]" if ":" in host else host
+    common.say(f"DAWA Lab is at http://{shown}:{port}. Press Ctrl+C to stop it.")
+    from streamlit.web.cli import main  # Slow to import, and needed only here.
+
+    # The settings in .streamlit/config.toml, beside app.py, apply wherever this is run from.
+    flags = {
+        "server.address": host,
+        "server.port": port,
+        "browser.serverAddress": "localhost" if everybody else host,
+        "logger.hideWelcomeMessage": True,
+    }
+    sys.argv = [
+        "streamlit",
+        "run",
+        str(APP_ROOT / "app.py"),
+        *(f"--{k}={v}" for k, v in flags.items()),
+    ]
+    main(prog_name="streamlit")
+
+
+def _free_port(host: str, ports: list[int]) -> int:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in ports:
+        try:
+            socket.create_server((host, port), family=family).close()
+            return port
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+    raise DawaError(f"Cannot listen on {host}:{ports[0]}: {reason}. Try another --port or --host.")

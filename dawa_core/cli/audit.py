@@ -1,0 +1,79 @@
+"""dawa audit"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dawa_core.audit.single import audit_image
+from dawa_core.cli import common
+from dawa_core.data.images import image_size, read_image
+from dawa_core.data.labels import find_label
+from dawa_core.errors import DawaError
+from dawa_core.explain.audit import attack_rows, remarks, verdict_of
+from dawa_core.files import write_atomically
+from dawa_core.models.bundled import DEFAULT
+from dawa_core.reports import audit_files, audit_json
+from dawa_core.threat import Threat
+
+_FILES = ("report.html", "audit.json", "adversarial.png")
+
+
+def audit(
+    image: Annotated[Path, Argument(help="PNG, JPEG, WebP, BMP, TIFF or GIF.")],
+    source: common.DefenseName = DEFAULT,
+    label: Annotated[
+        str | None, Option(help="The true class, by name or index. Else the model's own answer.")
+    ] = None,
+    eps: common.Eps = None,
+    norm: common.Norm = "Linf",
+    seed: int = 0,
+    level: Annotated[str, Option(help="standard or thorough.")] = "standard",
+    full: Annotated[
+        bool, Option("--full", help="Add the slow rows: AutoAttack, RayS and the smallest ε.")
+    ] = False,
+    out: Annotated[Path | None, Option(help=f"A folder for {', '.join(_FILES)}.")] = None,
+    as_json: common.AsJson = False,
+    data: Annotated[
+        str | None, Option(help="Labelled images, as evidence about a checkpoint.")
+    ] = None,
+    device: common.Device = None,
+    normalize: common.Normalize = None,
+    size: common.Size = None,
+    classes: common.Classes = None,
+    activation: common.Activation = None,
+    shortcut: common.Shortcut = None,
+    stem: common.Stem = None,
+) -> None:
+    """Is this image safe on this defense?"""
+    threat, own_size = Threat.of(eps, norm), image_size(image)
+    if out and (taken := [name for name in _FILES if (out / name).exists()]):
+        raise DawaError(f"{out / taken[0]} exists already. Choose another --out, or delete it.")
+    given = common.overrides(normalize, size, classes, activation, shortcut, stem)
+    defense = common.open_and_tell(source, device, data, given)
+    pixels = read_image(image, defense.input_shape or (3, *own_size))
+    index = None if label is None else find_label(label, defense.class_names)
+    with common.progress_bar() as progress:
+        *_, result = audit_image(
+            *(defense, pixels, index, threat.eps, seed),
+            norm=threat.norm,
+            level=level,
+            quick=not full,
+            device=device,
+            progress=progress,
+        )
+    for name, content in audit_files(result, image.name, given).items() if out else ():
+        assert out is not None
+        write_atomically(out / name, content)
+        common.say(f"Wrote {out / name}")
+    if as_json:
+        common.print_json(audit_json(result, image.name, given))
+        return
+    print(verdict_of(result).plain)
+    for remark in remarks(result):
+        print(remark)
+    if result.rows:
+        print()
+        common.print_table(attack_rows(result), text_columns=2)
+    for finding in result.report.findings:
+        print(f"\n{finding.code}: {finding.title}. {finding.evidence} {finding.action}")

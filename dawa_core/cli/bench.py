@@ -1,0 +1,143 @@
+"""dawa bench"""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import torch
+from typer import Argument, Option
+
+from dawa_core.attacks.losses import DEFAULT_C
+from dawa_core.attacks.registry import ATTACKS
+from dawa_core.attacks.results import versions
+from dawa_core.bench.folder import RunFolder
+from dawa_core.bench.plan import CHUNK, Entrant, Plan, image_names, make_cells
+from dawa_core.bench.runner import run_plan
+from dawa_core.bench.scores import lines_of, read_scores
+from dawa_core.bench.tables import EXPORTS, grid, to_json
+from dawa_core.bench.team import joined_team, own_device
+from dawa_core.cli import common
+from dawa_core.data.datasets import Dataset, load_dataset
+from dawa_core.defense import Defense
+from dawa_core.devices import choose_device, describe_hardware
+from dawa_core.errors import DawaError
+from dawa_core.files import write_atomically
+
+
+def bench(
+    defenses: Annotated[
+        list[str],
+        Option("--defense", help="Bundled names, checkpoints or package.module:function."),
+    ],
+    data: common.Data,
+    out: Annotated[Path, Option(help="The run folder. The same command resumes it.")],
+    more_defenses: Annotated[list[str] | None, Argument(hidden=True)] = None,
+    attacks: Annotated[str, Option(help=f"Some of {','.join(ATTACKS)}.")] = "pgd,dawa,audit",
+    eps: Annotated[list[str] | None, Option(help="ε, or a sweep such as 4/255,8/255.")] = None,
+    c: Annotated[list[str] | None, Option(help="DAWA's c, or a sweep such as 0.1,2,100.")] = None,
+    norm: common.Norm = "Linf",
+    steps: Annotated[int, Option(min=0, help="Iterations of each gradient run.")] = 100,
+    queries: Annotated[int, Option(min=0, help="RayS's budget for each image.")] = 10_000,
+    seed: Annotated[int, Option(min=0)] = 0,
+    limit: common.Limit = None,
+    same_images_as: Annotated[
+        Path | None, Option(help="A run folder whose images to pick out of --data.")
+    ] = None,
+    chunk: Annotated[int, Option(min=1, help="Images attacked and stored together.")] = CHUNK,
+    save_images: Annotated[bool, Option("--save-images", help="Keep the adversarial.")] = False,
+    as_json: common.AsJson = False,
+    device: common.Device = None,
+    normalize: common.Normalize = None,
+    size: common.Size = None,
+    classes: common.Classes = None,
+    activation: common.Activation = None,
+    shortcut: common.Shortcut = None,
+    stem: common.Stem = None,
+) -> None:
+    """Attack defenses over a data set, into a run folder. Under torchrun, processes share it."""
+    given = common.overrides(normalize, size, classes, activation, shortcut, stem)
+    folder, device = RunFolder(out), own_device(device)
+    loaded: dict[str, tuple[Defense, Dataset]] = {}
+    for source in dict.fromkeys([*defenses, *(more_defenses or ())]):
+        defense = common.open_and_tell(source, device, data, given)
+        name = defense.name if defense.name not in loaded else f"{defense.name} ({len(loaded) + 1})"
+        loaded[name] = defense, _images_for(name, defense, data, limit, folder, same_images_as)
+    entrants = [Entrant.of(name, *pair) for name, pair in loaded.items()]
+    names = [name for name in re.split(r"[,\s]+", attacks.lower()) if name]
+    budgets: list[str | None] = [*_sweep(eps, "--eps")] or [None]
+    cells = make_cells(entrants, names, budgets, _c_values(c), norm)
+    provenance = {
+        "command": shlex.join(["dawa", *map(_without_folders, sys.argv[1:])]),
+        "device": describe_hardware(choose_device(device)),
+        "versions": versions(),
+    }
+    plan = Plan(entrants, cells, steps, queries, seed, chunk, save_images, provenance)
+    with joined_team() as team, common.progress_bar(quiet=not team.leads) as progress:
+        run_plan(plan, loaded, folder, device, progress, team)
+    if not team.leads:
+        return
+    lines = lines_of(read_scores([folder]))
+    for file, export in EXPORTS.items():
+        write_atomically(out / file, export(lines).encode())
+    for score in (score for line in lines for score in line.scores):
+        for note in score.notes:
+            common.say(f"{score.cell.defense}, {score.title}: {note}")
+    if as_json:
+        common.print_json(to_json(lines))
+    else:
+        common.print_table(grid(lines))
+
+
+def _images_for(
+    name: str, defense: Defense, source: str, limit: int | None, own: RunFolder, other: Path | None
+) -> Dataset:
+    def load(count: int | None) -> Dataset:
+        classes, shape = defense.class_names, defense.input_shape
+        return load_dataset(source, class_names=classes, shape=shape, limit=count)
+
+    if other:
+        alike = [
+            e for e in RunFolder(other).plan().entrants if e.class_names == defense.class_names
+        ]
+        if not alike:
+            raise DawaError(f"No defense in {other} has the classes of {name}.")
+        return alike[0].find_in(load(None)).take(torch.arange(len(alike[0].images))[:limit])
+    data = load(limit)
+    # A run resumes on a copy of its data in another order.
+    for entrant in own.plan().entrants if own.exists else ():
+        same_size = entrant.name == name and len(entrant.images) == len(data)
+        if same_size and entrant.images != image_names(data):
+            return entrant.find_in(load(None))
+    return data
+
+
+def _sweep(values: list[str] | None, flag: str) -> list[str]:
+    """Split at commas, unless the comma is a decimal one as in 0,031."""
+    pieces = []
+    for value in values or ():
+        if re.fullmatch(r"\s*0,\d+\s*", value):
+            pieces.append(value)
+        elif re.fullmatch(r"\s*\d+,\d\s*|\s*0,0\d+,.*", value) and "." not in value:
+            raise DawaError(
+                f"{flag} {value} could be one number or several. Repeat {flag} for each."
+            )
+        else:
+            pieces += filter(str.strip, value.split(","))
+    return pieces
+
+
+def _c_values(values: list[str] | None) -> list[float]:
+    try:
+        return [float(piece.replace(",", ".")) for piece in _sweep(values, "--c")] or [DEFAULT_C]
+    except ValueError:
+        raise DawaError(
+            f"Cannot read --c {' '.join(values or ())}. Write 2 or 0.1,2,100."
+        ) from None
+
+
+def _without_folders(word: str) -> str:
+    """Run folders get shared, and absolute paths name people and machines."""
+    flag, equals, value = word.rpartition("=") if word.startswith("--") else ("", "", word)
+    return flag + equals + (Path(value).name if Path(value).is_absolute() else value)

@@ -1,0 +1,33 @@
+"""dawa list"""
+
+from dataclasses import asdict
+from typing import Any
+
+from dawa_core.bench.recorded import measured
+from dawa_core.cli.common import AsJson, print_json, print_table
+from dawa_core.models.bundled import BUNDLED, bundled_path
+from dawa_core.models.storage import read_card
+
+_SHOWN = {"clean": "Clean", "pgd": "PGD", "dawa": "DAWA", "audit": "Audit"}
+
+
+def list_defenses(as_json: AsJson = False) -> None:
+    """The bundled defenses, and their accuracy on the first 1,000 test images at 8/255."""
+    entries = [_entry(name) for name in BUNDLED]
+    if as_json:
+        print_json(entries)
+        return
+    rows = [["Defense", "Architecture", "Classes", "Outputs", *_SHOWN.values()]]
+    for entry in entries:
+        figures = [f"{entry['measured'][k]:.1%}" if k in entry["measured"] else "" for k in _SHOWN]
+        sizes = [str(len(entry["class_names"])), str(entry["outputs"])]
+        rows.append([entry["name"], entry["architecture"], *sizes, *figures])
+    print_table(rows, text_columns=2)
+
+
+def _entry(name: str) -> dict[str, Any]:
+    card, line, figures = read_card(bundled_path(name)), measured(name), {}
+    if line:
+        usual = [score for score in line.scores if score.cell.has_usual_c]
+        figures = {"clean": line.clean.value} | {s.cell.attack: s.robust.value for s in usual}
+    return {"name": name, **asdict(card), "outputs": card.outputs, "measured": figures}

@@ -1,0 +1,63 @@
+"""dawa verify"""
+
+from typing import Annotated
+
+from typer import Exit, Option
+
+from dawa_core import referee
+from dawa_core.cli import common
+from dawa_core.data.datasets import load_pairs
+from dawa_core.explain.budget import check_rows, check_verdict
+from dawa_core.threat import Threat
+
+
+def verify(
+    source: common.DefenseName,
+    data: common.Data,
+    adversarial: Annotated[
+        str, Option(help="An .npz or .npy file in the same order, or a folder with the same names.")
+    ],
+    eps: common.Eps = None,
+    norm: common.Norm = "Linf",
+    limit: common.Limit = None,
+    seed: int = 0,
+    as_json: common.AsJson = False,
+    device: common.Device = None,
+    normalize: common.Normalize = None,
+    size: common.Size = None,
+    classes: common.Classes = None,
+    activation: common.Activation = None,
+    shortcut: common.Shortcut = None,
+    stem: common.Stem = None,
+) -> None:
+    """Referee anybody's adversarial images. Exits with 1 if one is over budget."""
+    threat = Threat.of(eps, norm)
+    given = common.overrides(normalize, size, classes, activation, shortcut, stem)
+    defense = common.open_and_tell(source, device, data, given)
+    originals, attacked = load_pairs(
+        data, adversarial, class_names=defense.class_names, shape=defense.input_shape, limit=limit
+    )
+    images, labels = originals.images(), originals.labels
+    verdict = referee.verify(defense, images, labels, attacked, threat.eps, threat.norm, seed)
+    over_budget = int((~verdict.in_budget).sum())
+    if as_json:
+        per_image = ("linf", "distance", "in_budget", "claimed", "broken", "robust")
+        excess = (verdict.distance - threat.eps).clamp(min=0) * ~verdict.in_budget
+        common.print_json(
+            {
+                "format_version": 1,
+                "defense": defense.name,
+                **vars(threat),
+                "images": len(originals),
+                "over_budget": over_budget,
+                "clean_accuracy": verdict.clean_accuracy.double().mean().item(),
+                "claimed_accuracy": verdict.claimed_accuracy,
+                "robust_accuracy": verdict.robust_accuracy,
+                **{name: getattr(verdict, name).tolist() for name in per_image},
+                "excess": excess.tolist(),
+            }
+        )
+    else:
+        common.print_table(check_rows(verdict, labels, defense.class_names, threat), 2)
+        print(check_verdict(verdict, threat).plain)
+    raise Exit(1 if over_budget else 0)

@@ -1,0 +1,78 @@
+"""The words of a budget check."""
+
+from torch import Tensor
+
+from dawa_core.explain.sentence import Sentence
+from dawa_core.fold import State
+from dawa_core.referee import Verdict
+from dawa_core.studies.budget import Demonstration
+from dawa_core.text import counted
+from dawa_core.threat import NORM_SYMBOLS, Threat
+
+
+def check_verdict(verdict: Verdict, threat: Threat) -> Sentence:
+    over, total = int((~verdict.in_budget).sum()), len(verdict.in_budget)
+    figures = (
+        f"Claimed accuracy {verdict.claimed_accuracy:.1%}, refereed {verdict.robust_accuracy:.1%}."
+    )
+    if not over:
+        return Sentence(
+            State.TRUE, f"Every one of {counted(total, 'image')} is within {threat}.", figures
+        )
+    furthest = threat.format(float(verdict.distance.nan_to_num(0).max()))
+    headline = (
+        f"{over:,} of {counted(total, 'image')} {'is' if over == 1 else 'are'} over {threat}."
+    )
+    return Sentence(State.OUTSIDE, headline, f"The furthest is {furthest} away. {figures}")
+
+
+def check_rows(
+    verdict: Verdict,
+    labels: Tensor,
+    names: list[str],
+    threat: Threat,
+    files: list[str] | None = None,
+) -> list[list[str]]:
+    rows = [["Image", "Label", NORM_SYMBOLS[threat.norm], "Budget", "Claimed", "Refereed"]]
+    columns = labels, verdict.distance, verdict.in_budget, verdict.claimed, verdict.robust
+    for number, values in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
+        label, distance, in_budget, claimed, robust = values
+        budget = "within" if in_budget else "not in [0, 1]"
+        if distance > threat.limit:
+            excess = (distance - threat.eps) * threat.scale
+            budget = f"over by {excess:.3g}{'/255' if threat.norm == 'Linf' else ''}"
+        refereed = "holds" if robust else "broken"
+        if not verdict.clean_correct[number]:
+            refereed = "wrong when clean"
+        if verdict.non_finite[number]:
+            refereed = "not finite"
+        outcomes = ["broken" if claimed else "holds", refereed]
+        rows.append(
+            [
+                files[number] if files else str(number),
+                names[label],
+                threat.format(distance),
+                budget,
+                *outcomes,
+            ]
+        )
+    return rows
+
+
+def drift_verdict(shown: Demonstration, threat: Threat) -> Sentence:
+    drifted, bounded = shown.drifting[-1].verdict, shown.bounded[-1].verdict
+    rejected, total = int((~drifted.in_budget).sum()), len(drifted.in_budget)
+    figures = (
+        f"It claims {drifted.claimed_accuracy:.0%} accuracy; the referee rejects {rejected} of its "
+        f"{total} images. Restarts centred on the original reach "
+        f"{threat.format(float(bounded.distance.max()))} at most, and leave "
+        f"{bounded.robust_accuracy:.0%}."
+    )
+    if not rejected:
+        return Sentence(State.TRUE, "The faulty attack has not left the budget yet.", figures)
+    furthest = float(drifted.distance.max())
+    headline = (
+        f"After {counted(len(shown.drifting), 'round')}, the faulty attack is "
+        f"{threat.format(furthest)} from the original: {furthest / threat.eps:.1f} times its budget."
+    )
+    return Sentence(State.OUTSIDE, headline, figures)

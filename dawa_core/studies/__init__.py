@@ -1,0 +1,1 @@
+"""The computations behind the pages. They yield plain data and know nothing of Streamlit."""

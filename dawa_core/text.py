@@ -1,0 +1,19 @@
+"""Small pieces of wording, and keeping other people's text as text."""
+
+import re
+
+
+def markdown_text(text: str) -> str:
+    """Text that Markdown, Streamlit's included, shows as it is: no links, images or markup."""
+    escaped = re.sub(r"([\\`*_{}\[\]<>()#!|~$&:@])", r"\\\1", " ".join(text.splitlines()))
+    return escaped.replace("www.", "www\\.")
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

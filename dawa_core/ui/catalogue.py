@@ -1,0 +1,45 @@
+"""The defenses and data sets on offer to this visitor."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from dawa_core.models.bundled import BUNDLED
+from dawa_core.studies.subjects import DefenseRef
+from dawa_core.ui import STARTUP_VARIABLE, visitor
+
+
+def _startup(kind: str) -> list[Any]:
+    return json.loads(os.environ.get(STARTUP_VARIABLE, "{}")).get(kind, [])
+
+
+def _uploaded(kind: str) -> list[Path]:
+    return sorted(visitor.folder().glob(f"{kind}/*/[!.]*"), key=lambda path: path.stat().st_mtime)
+
+
+def _unused(name: str, taken: dict[str, Any]) -> str:
+    return name if name not in taken else f"{name} ({len(taken) + 1})"
+
+
+def uploaded_defenses() -> list[DefenseRef]:
+    return [DefenseRef(path.name, str(path)) for path in _uploaded("defenses")]
+
+
+def defenses() -> dict[str, DefenseRef]:
+    """Those from the command line first, since whoever named them wants to see them."""
+    named = [
+        DefenseRef(d["name"], d["source"], (*d["overrides"].items(),)) for d in _startup("defenses")
+    ]
+    offered: dict[str, DefenseRef] = {}
+    for ref in dict.fromkeys([*named, *(DefenseRef(n, n) for n in BUNDLED), *uploaded_defenses()]):
+        offered[_unused(ref.name, offered)] = ref
+    return offered
+
+
+def datasets() -> dict[str, str]:
+    """Each one's name, and its source."""
+    offered = {"gallery": "gallery"}
+    for source in [*_startup("data"), *map(str, _uploaded("data"))]:
+        offered[_unused(Path(source).name, offered)] = source
+    return offered

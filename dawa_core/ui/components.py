@@ -1,0 +1,64 @@
+"""What Streamlit lacks: pixel-exact images, plots that update in place, and the gallery strip."""
+
+import json
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import plotly.graph_objects as go
+import streamlit as st
+
+from dawa_core.explain.sentence import Sentence
+from dawa_core.templating import WEB, render, render_part
+from dawa_core.text import markdown_text
+
+
+@cache
+def web_file(name: str) -> str:
+    return (WEB / name).read_text(encoding="utf-8")
+
+
+def mount(name: str, key: str, data: Any, html: str | None = None, **callbacks: Any) -> Any:
+    """The browser component in assets/web/<name>.js."""
+    script = web_file("shared.js") + web_file(f"{name}.js")
+    component = st.components.v2.component(
+        f"dawa_{name}", js=script, html=html, isolate_styles=False
+    )
+    return component(key=key, data=data, **callbacks)
+
+
+def figure_json(figure: go.Figure) -> Any:
+    return json.loads(figure.to_json())
+
+
+def plot(figure: go.Figure, key: str) -> None:
+    mount("plot", f"plot-{key}", figure_json(figure))
+
+
+def pick_from(
+    key: str, choices: list[dict[str, Any]], on_pick: Callable[[str], None], wrap: bool = False
+) -> None:
+    """A strip of thumbnails. Each choice has a value, image, caption, selected flag and marks."""
+    data = {"choices": choices, "wrap": wrap}
+    mount("strip", key, data, on_picked_change=lambda: on_pick(st.session_state[key].picked))
+
+
+def clickable(key: str, html: str, on_pick: Callable[[str], None]) -> None:
+    """Markup from a template, in which each button with a value reports it when clicked."""
+    mount("clickable", key, html, on_picked_change=lambda: on_pick(st.session_state[key].picked))
+
+
+def show(template: str, **values: Any) -> None:
+    st.html(render(template, **values))
+
+
+def part(macro: str, *values: Any, **named: Any) -> None:
+    st.html(render_part(macro, *values, **named))
+
+
+def banner(sentence: Sentence) -> None:
+    part("banner", sentence)
+
+
+def note(text: str) -> None:
+    st.caption(markdown_text(text))

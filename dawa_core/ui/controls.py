@@ -1,0 +1,71 @@
+"""The controls that pages share."""
+
+import streamlit as st
+
+from dawa_core.attacks.registry import ATTACKS
+from dawa_core.devices import choose_device, describe_device
+from dawa_core.errors import DawaError
+from dawa_core.studies.subjects import DefenseRef
+from dawa_core.text import markdown_text
+from dawa_core.threat import DEFAULT_EPS, NORM_SYMBOLS, Threat
+from dawa_core.ui import catalogue, view
+from dawa_core.ui.components import part
+
+
+def heading(question: str) -> None:
+    part("heading", question, describe_device(choose_device()))
+
+
+def row() -> "st.delta_generator.DeltaGenerator":
+    return st.container(horizontal=True, vertical_alignment="bottom", gap="small")
+
+
+def defense(default: str | None = None) -> DefenseRef:
+    offered, wanted = catalogue.defenses(), view.get("defense")
+    if wanted and wanted not in offered:
+        st.toast(
+            f"There is no defense {markdown_text(wanted[:80])} here. Uploads are private, and expire."
+        )
+        view.update(defense=None)
+    names = {name: name for name in offered}
+    return offered[view.select("Defense", "defense", names, default, width=250)]
+
+
+def attack(label: str, name: str, attacks: list[str], default: str, width: int = 130) -> str:
+    titles = {attack: ATTACKS[attack].title for attack in attacks}
+    return view.select(label, name, titles, default, width=width)
+
+
+def chosen_norm(norms: tuple[str, ...] = ("Linf", "L2")) -> str:
+    norm = view.get("norm")
+    return norm if norm in norms else "Linf"
+
+
+def norm(norms: tuple[str, ...] = ("Linf", "L2")) -> str:
+    return view.select("Norm", "norm", {name: NORM_SYMBOLS[name] for name in norms})
+
+
+def threat(norm: str = "Linf") -> Threat | DawaError:
+    """The ε box. Its error is returned, so that the page can draw its other controls first."""
+    name, usual = view.eps_name(norm), Threat(norm, DEFAULT_EPS[norm])
+    typed = view.get(name) or usual.format(usual.eps)
+    label = f"Budget ε, {NORM_SYMBOLS[norm]}"
+    chosen: Threat | DawaError
+    try:
+        chosen = Threat.of(typed, norm)
+        other_unit = f"{chosen.eps:.4f}" if "/" in typed else chosen.format(chosen.eps)
+        label += f" = {other_unit}" * (norm == "Linf")
+    except DawaError as error:
+        chosen = error
+    view.text(label, name, typed, max_chars=24, width=160)
+    return chosen
+
+
+def valid(threat: Threat | DawaError) -> Threat:
+    if isinstance(threat, DawaError):
+        raise threat
+    return threat
+
+
+def seed() -> int:
+    return view.number("Seed", "seed", 0, 0, 2**31 - 1, width=90)

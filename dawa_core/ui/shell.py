@@ -1,0 +1,47 @@
+"""What surrounds every page: navigation, styles, the URL, and errors."""
+
+import streamlit as st
+
+from dawa_core.errors import DawaError
+from dawa_core.paths import APP_ROOT
+from dawa_core.templating import WEB
+from dawa_core.text import markdown_text
+from dawa_core.ui import tasks, view
+from dawa_core.ui.components import web_file
+from dawa_core.ui.worker import UNEXPECTED
+
+PAGES = {
+    "attack": "Attack",
+    "sink": "Sink",
+    "audit": "Audit",
+    "benchmark": "Benchmark",
+    "hard_label": "Hard label",
+    "budget": "Budget",
+    "defenses": "Defenses",
+}
+
+
+def page(name: str) -> "st.navigation.page.StreamlitPage":
+    return st.Page(APP_ROOT / "pages" / f"{name}.py", title=PAGES[name], default=name == "attack")
+
+
+def show() -> None:
+    st.set_page_config(page_icon=str(WEB / "icon.svg"), layout="wide")
+    current = st.navigation([page(name) for name in PAGES], position="top")
+    st.set_page_config(page_title=f"{current.title} · DAWA Lab")
+    st.logo(str(WEB / "logo.svg"), size="large")
+    st.html(f"<style>{''.join(map(web_file, ('base.css', 'pages.css', 'player.css')))}</style>")
+    if st.session_state.get("page") != current.title:
+        st.session_state.page = current.title
+        tasks.drop()
+    view.write_url()
+    try:
+        current.run()
+    except DawaError as error:
+        st.error(markdown_text(str(error)))
+
+
+def show_error(error: Exception) -> bool:
+    """For errors in callbacks and fragments, and for bugs. A page never shows a traceback."""
+    st.error(markdown_text(str(error)) if isinstance(error, DawaError) else UNEXPECTED)
+    return True

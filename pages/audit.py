@@ -1,0 +1,52 @@
+"""Audit: is this image safe on this defense?"""
+
+import streamlit as st
+
+from dawa_core.reports import audit_files, audit_values
+from dawa_core.studies.audit import audit_sample
+from dawa_core.studies.subjects import telling_samples
+from dawa_core.ui import controls, samples, tasks, view
+from dawa_core.ui.components import show
+
+LEVELS = {"standard": "Standard", "thorough": "Thorough"}
+DOWNLOADS = {
+    "adversarial.png": "Adversarial PNG",
+    "audit.json": "JSON",
+    "report.html": "HTML report",
+}
+
+controls.heading("Is this image safe on this defense?")
+
+with controls.row():
+    defense = controls.defense()
+    threat = controls.threat(controls.chosen_norm())
+    level = view.select("Level", "level", LEVELS, width=135)
+    seed = controls.seed()
+    with st.popover("More", icon=":material/tune:"):
+        controls.norm()
+    samples.upload_button(defense)
+
+sample = samples.chosen(defense, default=telling_samples(defense)[0])
+samples.strip(defense, sample)
+
+results, status = st.container(), st.container()
+with status:
+    audit = tasks.follow(
+        "audit", audit_sample, defense, sample, controls.valid(threat), seed, level
+    )
+
+if audit:
+    with results:
+        show("audit.html", **audit_values(audit))
+        files = audit_files(audit, sample.name, dict(defense.overrides))
+        with st.container(horizontal=True):
+            for name, title in DOWNLOADS.items():
+                st.download_button(
+                    title,
+                    files.get(name, b""),
+                    name,
+                    key=f"download-{name}",
+                    icon=":material/download:",
+                    on_click="ignore",
+                    disabled=name not in files,
+                )

@@ -1,0 +1,72 @@
+"""Budget: did the attack stay within ε?"""
+
+import streamlit as st
+
+from dawa_core.explain.budget import check_rows, check_verdict, drift_verdict
+from dawa_core.figures import budget as figures
+from dawa_core.studies.budget import STEPS_PER_ROUND, demonstrate
+from dawa_core.studies.pairs import check_pairs
+from dawa_core.studies.subjects import gallery_samples, telling_samples
+from dawa_core.ui import controls, samples, tasks, view, visitor
+from dawa_core.ui.components import banner, note, part, plot, show
+from dawa_core.ui.guard import upload_cap_mb
+
+controls.heading("Did the attack stay within ε?")
+
+with controls.row():
+    defense = controls.defense()
+    chosen_threat = controls.threat()
+    rounds = view.number("Rounds", "rounds", 20, 1, 40, width=125)
+    seed = controls.seed()
+    samples.upload_button(defense)
+
+sample = samples.chosen(defense, default=telling_samples(defense)[0])
+samples.strip(defense, sample)
+threat, names = controls.valid(chosen_threat), defense.open().class_names
+
+demonstration, own_pairs = st.tabs(["Demonstration of a faulty attack", "Check your own images"])
+
+with demonstration:
+    # A large model attacks only the chosen image.
+    batch = tuple(dict.fromkeys([*gallery_samples(defense) * defense.is_bundled, sample]))
+    if shown := tasks.follow("drift", demonstrate, defense, batch, threat, rounds, seed):
+        place = batch.index(sample)
+        banner(drift_verdict(shown, threat))
+        distance, accuracy = st.columns(2, border=True)
+        with distance:
+            part(
+                "title",
+                "This image: the budget renews itself",
+                f"Each round is {STEPS_PER_ROUND} steps of PGD on the folded logits, within ε of its centre.",
+            )
+            plot(figures.distance_by_round(shown, place, threat), "distance")
+        with accuracy:
+            part(
+                "title",
+                "The claim and the referee",
+                f"Accuracy on {len(batch)} image(s). An image over budget is never counted as broken.",
+            )
+            plot(figures.accuracy_by_round(shown), "accuracy")
+        show("restarts.html", shown=shown, batch=batch, place=place, names=names, threat=threat)
+
+with own_pairs:
+    note(
+        "Give two array files (an .npz with images and labels, and an .npz or .npy of adversarial "
+        "images in the same order), or image files whose names match."
+    )
+    sides = [
+        column.file_uploader(title, accept_multiple_files=True, max_upload_size=upload_cap_mb())
+        for column, title in zip(st.columns(2), ("Originals", "Adversarial images"), strict=True)
+    ]
+    typed = st.text_input(
+        "For image files, their true classes in order of file name",
+        placeholder="cat, ship, 3. Left empty, the model's own answers stand in.",
+    )
+    if all(sides):
+        originals, attacked = (tuple(visitor.store(f, "incoming") for f in side) for side in sides)
+        if checked := tasks.follow(
+            "pairs", check_pairs, defense, originals, attacked, typed, threat
+        ):
+            verdict, labels, files = checked
+            banner(check_verdict(verdict, threat))
+            part("table", check_rows(verdict, labels, names, threat, files), 2)

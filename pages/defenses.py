@@ -1,0 +1,49 @@
+"""Defenses: the model cards, and loading your own checkpoint."""
+
+import streamlit as st
+
+from dawa_core.bench.recorded import measured
+from dawa_core.explain.cards import NOT_THE_AUTHORS, about, card_facts
+from dawa_core.models.bundled import BUNDLED, DEFAULT, bundled_path
+from dawa_core.models.storage import read_card
+from dawa_core.templating import render
+from dawa_core.ui import catalogue, checkpoints, controls, view
+from dawa_core.ui.components import clickable, note, part, show
+
+controls.heading("Which defenses are here?")
+
+chosen = view.get("defense") or DEFAULT
+name = chosen if chosen in BUNDLED else DEFAULT
+overview, detail = st.columns([6, 5], gap="medium")
+
+with overview:
+    lines = {bundled: measured(bundled) for bundled in BUNDLED}
+    table = render("defenses.html", lines=lines, chosen=chosen)
+    clickable("defenses", table, lambda picked: view.update(defense=picked))
+    note(
+        "Accuracy in % on the first 1,000 test images, at L∞ 8/255. Click a name to use it on every page."
+    )
+
+with detail:
+    card = read_card(bundled_path(name))
+    parameters = sum(
+        weight.numel() for weight in catalogue.defenses()[name].open().module.parameters()
+    )
+    facts = card_facts(name, card, parameters)
+    show(
+        "card.html",
+        name=name,
+        card=card,
+        facts=facts,
+        about=about(card),
+        caveat=NOT_THE_AUTHORS,
+        line=lines[name],
+    )
+
+part(
+    "section",
+    "Audit your own model",
+    "Drop a checkpoint of a CIFAR ResNet, a WideResNet or a torchvision or timm ResNet. Its architecture is read from the weights, and no code in it is run.",
+)
+checkpoints.own_models()
+checkpoints.upload_form()

@@ -1,0 +1,91 @@
+"""Sink: why does AutoAttack land in the dummy class?"""
+
+import streamlit as st
+
+from dawa_core.attacks.registry import ATTACKS, uses_the_loop
+from dawa_core.explain.sink import account, hand_over_story, story
+from dawa_core.figures import sink as figures
+from dawa_core.fold import State
+from dawa_core.studies.sink import Duel, compare, gallery_outcomes, opening_sample
+from dawa_core.ui import controls, samples, tasks, view
+from dawa_core.ui.components import banner, note, part, plot, show
+
+CHOICES = ["autoattack", "autoattack-folded", *filter(uses_the_loop, ATTACKS)]
+VERSIONS = {"standard": "standard", "plus": "plus", "rand": "rand, for randomized models"}
+
+controls.heading("Why does AutoAttack land in the dummy class?")
+
+with controls.row():
+    defense = controls.defense()
+    left = controls.attack("Left attack", "left", CHOICES, "autoattack", width=185)
+    right = controls.attack("Right attack", "right", CHOICES, "dawa", width=185)
+    threat = controls.threat(controls.chosen_norm())
+    seed = controls.seed()
+    with st.popover("More", icon=":material/tune:"):
+        version = view.select("AutoAttack's version", "version", VERSIONS)
+        controls.norm()
+    samples.upload_button(defense)
+
+duel = Duel(defense, (left, right), controls.valid(threat), seed, version)
+gallery, status = st.container(), st.container()
+with status:
+    opening = (
+        0 if view.get("sample") else tasks.follow("opening", opening_sample, defense, patience=3)
+    )
+    sample = samples.chosen(defense, default=opening or 0)
+    seen = None if opening is None else tasks.follow("sink", compare, duel, sample, patience=2.5)
+
+if seen:
+    banner(story(seen))
+    hand_over = view.get("handover") == "True" and seen.handed_over
+    paths = [*seen.paths, *([hand_over] if hand_over else [])]
+    scale = figures.logit_range(seen.paths)
+    *sides, plane = st.columns(3, border=True)
+    for number, (column, path) in enumerate(zip(sides, seen.paths, strict=True)):
+        with column:
+            show("attempt.html", path=path, number=number, facts=account(path, seen))
+            plot(figures.logit_trace(path, scale), f"side-{number}")
+    with plane:
+        part("title", "The margin plane", "An image is broken only when both margins are negative.")
+        if seen.clean.z_dummy is None:
+            note("This model has no dummy logit, so the plane has no second axis and no sink.")
+        elif seen.clean.state != State.NON_FINITE:
+            plot(figures.margin_plane(seen, paths), "plane")
+
+    if seen.handed_over:
+        view.toggle("Hand over to DAWA: go on from where the other attack stopped", "handover")
+    if hand_over:
+        banner(hand_over_story(hand_over, seen))
+
+    slice_column, alignment_column = st.columns(2, border=True)
+    with slice_column:
+        part(
+            "title",
+            "The decision map",
+            "The model's real output, on the plane through the clean image and both end points. Paths are projected onto it.",
+        )
+        plot(figures.decision_map(seen, paths), "map")
+    with alignment_column:
+        part(
+            "title",
+            "Does each step aim at a real break?",
+            "The cosine between the step and the direction that lowers the folded margin. Below zero, the step helps the defense.",
+        )
+        plot(figures.alignment(paths), "alignment")
+    for path in seen.paths:
+        for warning in path.result.warnings:
+            note(warning)
+        if path.result.log:
+            st.expander(f"The log of {path.title}").code("\n".join(path.result.log), language=None)
+
+# The whole gallery is worth the wait on a small model. On any other, only when asked for.
+quick = defense.is_bundled and defense.open().smooth is None
+marks = None
+if seen and view.toggle("Mark the whole gallery", "marks", default=quick):
+    marks = tasks.follow("marks", gallery_outcomes, duel, patience=0)
+else:
+    tasks.drop("marks")
+with gallery:
+    samples.strip(defense, sample, marks)
+    lead = f"Under each image, {' and '.join(marks)}:" if marks else "Colours:"
+    part("legend", lead, [State.TRUE, State.SINK, State.BROKEN, State.OUTSIDE])
