@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -63,3 +63,8 @@ def true_float32(device: torch.device) -> Iterator[None]:
                 torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
             )
         yield
+
+
+def cpu_by_default() -> AbstractContextManager[object]:
+    """For libraries that make tensors without naming a device, and expect them on the CPU."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")

@@ -78,13 +78,11 @@ def verify(
         if len(adversarial) != len(images):
             raise DawaError(f"There are {len(images)} images but {len(adversarial)} adversarial.")
         repeats = FRESH_DRAWS if defense.is_randomized(images) else 1
-        chunks = zip(
-            *(x.split(chunk_size(images)) for x in (images, labels, adversarial)), strict=True
-        )
-        verdicts = [
-            _judge(defense, threat, *chunk, [(seed, number, draw) for draw in range(repeats)])
-            for number, chunk in enumerate(chunks)
-        ]
+        size, verdicts = chunk_size(images), []
+        for start in range(0, max(len(images), 1), size):
+            rows, seeds = slice(start, start + size), [(seed, start, n) for n in range(repeats)]
+            chunk = images[rows], labels[rows], adversarial[rows]
+            verdicts.append(_judge(defense, threat, *chunk, seeds))
         return Verdict(
             *(torch.cat([getattr(v, f.name) for v in verdicts]) for f in fields(Verdict))
         )

@@ -1,5 +1,7 @@
 """Benchmark: how robust is this defense really?"""
 
+from functools import partial
+
 import streamlit as st
 
 from dawa_core.attacks.registry import ATTACKS
@@ -55,7 +57,7 @@ lines = [line for line in every_line if line.threat == threat]
 line = next(line for line in lines if line.defense == defense)
 with bar, st.popover("Export", icon=":material/download:"):
     for name, export in EXPORTS.items():
-        st.download_button(name, lambda export=export: export(every_line), name, on_click="ignore")
+        st.download_button(name, partial(export, every_line), name, on_click="ignore")
 
 banner(line_verdict(line))
 

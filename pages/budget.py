@@ -7,6 +7,7 @@ from dawa_core.figures import budget as figures
 from dawa_core.studies.budget import STEPS_PER_ROUND, demonstrate
 from dawa_core.studies.pairs import check_pairs
 from dawa_core.studies.subjects import gallery_samples, telling_samples
+from dawa_core.text import counted
 from dawa_core.ui import controls, samples, tasks, view, visitor
 from dawa_core.ui.components import banner, note, part, plot, show
 from dawa_core.ui.guard import upload_cap_mb
@@ -37,14 +38,16 @@ with demonstration:
             part(
                 "title",
                 "This image: the budget renews itself",
-                f"Each round is {STEPS_PER_ROUND} steps of PGD on the folded logits, within ε of its centre.",
+                f"Each round is {STEPS_PER_ROUND} steps of PGD on the folded logits, within ε of "
+                "its centre.",
             )
             plot(figures.distance_by_round(shown, place, threat), "distance")
         with accuracy:
             part(
                 "title",
                 "The claim and the referee",
-                f"Accuracy on {len(batch)} image(s). An image over budget is never counted as broken.",
+                f"Accuracy on {counted(len(batch), 'image')}. An image over budget is never "
+                "counted as broken.",
             )
             plot(figures.accuracy_by_round(shown), "accuracy")
         show("restarts.html", shown=shown, batch=batch, place=place, names=names, threat=threat)

@@ -21,7 +21,8 @@ with overview:
     table = render("defenses.html", lines=lines, chosen=chosen)
     clickable("defenses", table, lambda picked: view.update(defense=picked))
     note(
-        "Accuracy in % on the first 1,000 test images, at L∞ 8/255. Click a name to use it on every page."
+        "Accuracy in % on the first 1,000 test images, at L∞ 8/255. Click a name to use it on "
+        "every page."
     )
 
 with detail:
@@ -43,7 +44,8 @@ with detail:
 part(
     "section",
     "Audit your own model",
-    "Drop a checkpoint of a CIFAR ResNet, a WideResNet or a torchvision or timm ResNet. Its architecture is read from the weights, and no code in it is run.",
+    "Drop a checkpoint of a CIFAR ResNet, a WideResNet or a torchvision or timm ResNet. Its "
+    "architecture is read from the weights, and no code in it is run.",
 )
 checkpoints.own_models()
 checkpoints.upload_form()

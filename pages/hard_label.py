@@ -57,7 +57,8 @@ if descent and descent.snapshots and descent.radii[-1]:
     part(
         "section",
         "The sign pattern as it refines",
-        "RayS moves every pixel up or down by the same radius. It flips ever smaller blocks of signs, and keeps a flip that brings a wrong label nearer.",
+        "RayS moves every pixel up or down by the same radius. It flips ever smaller blocks of "
+        "signs, and keeps a flip that brings a wrong label nearer.",
     )
     steps = [step for step, _ in descent.snapshots]
     part("pictures", [(signs, f"query {step.iteration:,}") for step, signs in descent.snapshots])

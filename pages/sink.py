@@ -62,14 +62,16 @@ if seen:
         part(
             "title",
             "The decision map",
-            "The model's real output, on the plane through the clean image and both end points. Paths are projected onto it.",
+            "The model's real output, on the plane through the clean image and both end points. "
+            "Paths are projected onto it.",
         )
         plot(figures.decision_map(seen, paths), "map")
     with alignment_column:
         part(
             "title",
             "Does each step aim at a real break?",
-            "The cosine between the step and the direction that lowers the folded margin. Below zero, the step helps the defense.",
+            "The cosine between the step and the direction that lowers the folded margin. Below "
+            "zero, the step helps the defense.",
         )
         plot(figures.alignment(paths), "alignment")
     for path in seen.paths:

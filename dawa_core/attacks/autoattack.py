@@ -18,6 +18,7 @@ from dawa_core.attacks.tape import Tape
 from dawa_core.attacks.target import Target
 from dawa_core.batching import is_out_of_memory
 from dawa_core.calling import SafeCall, evaluating
+from dawa_core.devices import cpu_by_default
 from dawa_core.draws import Draws
 from dawa_core.errors import DawaError
 from dawa_core.referee import verify
@@ -35,6 +36,11 @@ _BATCH_SIZE = 250
 _DLR_OUTPUTS = {"apgd-dlr": 3, "apgd-t": 4}
 # Only to move a progress bar within a stage.
 _EXPECTED_CALLS = {"apgd-t": 920, "fab-t": 1820, "fab": 1000, "square": 5000}
+
+
+def square_fits(images: Tensor, norm: str) -> bool:
+    """For L2 and L1, Square tiles the image, and fails on one too small to tile."""
+    return norm == "Linf" or min(images.shape[2:]) >= 8
 
 
 def build_autoattack(model: Any, settings: Settings, device: torch.device, width: int) -> Any:
@@ -84,7 +90,7 @@ def _contained(attack: Any, found: Found, seed: int) -> Iterator[None]:
     logger.addHandler(_Listener(found))
     attack.logger = attack.apgd.logger = attack.apgd_targeted.logger = logger
     # The draws' lock also keeps two runs from sharing the flag.
-    with Draws("autoattack", seed).active():
+    with Draws("autoattack", seed).active(), cpu_by_default():
         tracing, flags = sys.gettrace(), dict(checks.funcs)
         checks.funcs.update(dict.fromkeys(flags, 0))
         try:
@@ -145,6 +151,9 @@ class AutoAttackSearch:
         device = model.device or batch.originals.device
         attack = build_autoattack(watched, self.settings, device, clean.shape[1])
         stages = list(attack.attacks_to_run)
+        if "square" in stages and not square_fits(batch.originals, self.settings.threat.norm):
+            stages.remove("square")
+            found.warnings.append("AutoAttack: the images are too small for Square in this norm.")
         if set(stages) != {"square"} and not self.target.model.differentiable:
             raise DawaError("AutoAttack needs a gradient, and the model has none. Use the audit.")
 

@@ -30,8 +30,11 @@ class Attack:
 _LOOP_OPTIONS = frozenset({"steps", "c", "nu", "restarts", "eot", "smooth", "early_stop"})
 
 
-def gradient_attack(title: str, loss: losses.Loss, *options: str, **plan: bool) -> Attack:
-    return Attack(title, partial(GradientSearch, loss=loss, **plan), _LOOP_OPTIONS | set(options))
+def gradient_attack(
+    title: str, loss: losses.Loss, *options: str, multi_target: bool = False
+) -> Attack:
+    search = partial(GradientSearch, loss=loss, multi_target=multi_target)
+    return Attack(title, search, _LOOP_OPTIONS | set(options))
 
 
 def _autoattack(title: str, folded: bool) -> Attack:
@@ -47,7 +50,7 @@ ATTACKS = {
     "dawa": gradient_attack("DAWA", losses.dawa, "target"),
     "dawa-mt": gradient_attack("DAWAᵐᵗ", losses.dawa, multi_target=True),
     "autoattack": _autoattack("AutoAttack", folded=False),
-    "autoattack-folded": _autoattack("AutoAttack, folded", folded=True),
+    "autoattack-folded": _autoattack("Folded AutoAttack", folded=True),
     "rays": Attack("RayS", RaysSearch, frozenset({"queries", "early_stop", "naive"}), ("Linf",)),
 }
 

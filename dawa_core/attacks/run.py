@@ -32,6 +32,7 @@ from dawa_core.errors import DawaError, DawaWarning
 from dawa_core.fold import State
 from dawa_core.referee import verify
 from dawa_core.tensors import as_labels, working_copy
+from dawa_core.text import counted
 
 Device = str | torch.device | None
 
@@ -127,11 +128,13 @@ class Job:
         notes = list(found.warnings)
         if count := int(verdict.non_finite.sum()):
             notes.append(
-                f"non-finite: {count} image(s) met NaN or infinity and count as not robust."
+                f"non-finite: NaN or infinity on {counted(count, 'image')}, counted as not robust."
             )
         stuck = found.details.pop("zero_gradient", None)
         if stuck is not None and (count := int((stuck & verdict.robust).sum())):
-            notes.append(f"zero-gradient: {count} image(s) held with no gradient. Run the audit.")
+            notes.append(
+                f"zero-gradient: {counted(count, 'image')} held with no gradient. Run the audit."
+            )
         success_at = found.success_at.masked_fill(verdict.robust, -1)
         wrong_when_clean = ~verdict.clean_correct & ~verdict.non_finite
         options = ATTACKS[settings.attack].options if settings.attack in ATTACKS else frozenset()

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -128,8 +127,7 @@ class Target:
 
     def _ascend(self, images: Tensor, rows: slice, loss: RowLoss) -> tuple[Tensor, Tensor]:
         point = images[rows].detach().requires_grad_()
-        exact = true_float32(self.device) if self.device.type == "cuda" else nullcontext()
-        with torch.enable_grad(), exact:
+        with torch.enable_grad(), true_float32(self.device):
             logits = followed = (self.surrogate or self.aimed_at)(point)
             if self.surrogate:
                 with torch.no_grad():

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from dawa_core.attacks.batchnorm import find_foldable_pairs, fold_pairs
+from dawa_core.batching import Batcher
 from dawa_core.calling import SafeCall
-from dawa_core.devices import has_fast_bfloat16
+from dawa_core.devices import has_fast_bfloat16, true_float32
 from dawa_core.draws import Draws
 from dawa_core.errors import DawaError
 from dawa_core.fold import Fold
@@ -43,7 +44,7 @@ def tune(
             private = copy.deepcopy(original.module).eval().requires_grad_(False).to(device)
             with Draws("pairs").active():
                 pairs = find_foldable_pairs(private, probe[:1].to(device)) if folding else []
-            fold_pairs(private, pairs).to(memory_format=memory_format)  # type: ignore[call-overload]
+            fold_pairs(private, pairs).to(memory_format=memory_format)
             call = SafeCall(private, fold, None, private=True)
             found = behaviour(call, probe.to(device).contiguous(memory_format=memory_format))
         except Exception:  # Anybody's module may refuse to be copied or converted, in any way.
@@ -86,17 +87,23 @@ def roughen(tuned: Tuned, probe: Tensor) -> Tuned | None:
 
 def behaviour(call: SafeCall, probe: Tensor) -> tuple[Tensor, Tensor | None]:
     """The logits on the probe and the gradient of a fixed mix of them, None if there is none."""
-    images = probe.detach().clone().requires_grad_()
-    try:
-        with torch.enable_grad(), Draws("probe").active():
-            logits = call(images)
-            mix = torch.randn(logits.shape, generator=seeded_generator("mix"), device="cpu")
-            (gradient,) = torch.autograd.grad(logits, images, mix.to(logits.device))
+    batcher = Batcher(probe, probe.device)
+
+    def with_gradient(rows: slice) -> tuple[Tensor, Tensor]:
+        images = probe[rows].detach().clone().requires_grad_()
+        logits = call(images)
+        mix = torch.randn(logits.shape[1], generator=seeded_generator("mix"), device="cpu")
+        (gradient,) = torch.autograd.grad((logits * mix.to(logits.device)).sum(), images)
         return logits.detach(), gradient
+
+    try:
+        with torch.enable_grad(), true_float32(probe.device), Draws("probe").active():
+            logits, gradients = zip(*batcher.map(with_gradient, len(probe)), strict=True)
+        return torch.cat(logits), torch.cat(gradients)
     except (RuntimeError, DawaError):
         # Some models accept no input that asks for a gradient. A real fault fails here again.
         with torch.no_grad(), Draws("probe").active():
-            return call(probe), None
+            return torch.cat(batcher.map(lambda rows: call(probe[rows]), len(probe))), None
 
 
 def _agree(found: Tensor | None, expected: Tensor | None, tolerance: float) -> bool:

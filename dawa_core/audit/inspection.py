@@ -14,6 +14,7 @@ from dawa_core.defense import Defense
 from dawa_core.draws import Draws
 from dawa_core.errors import DawaError
 from dawa_core.referee import FRESH_DRAWS
+from dawa_core.text import counted
 
 # The standard deviation of an image's logits, on models that are trained as usual.
 _USUAL_SPREAD = 2.0
@@ -39,7 +40,7 @@ def inspect(plain: Target) -> Inspection:
         findings.append(
             Finding(
                 "inference-optimization",
-                f"One forward pass ran {watch.count} backward pass(es) of its own.",
+                f"One forward pass ran {counted(watch.count, 'backward pass', 'backward passes')}.",
                 "Added Square and RayS on every survivor. Gradients through such a model may "
                 "mislead, so it still needs an attack designed for it.",
             )

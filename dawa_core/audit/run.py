@@ -12,6 +12,7 @@ from dawa_core.audit.findings import TITLES, Finding
 from dawa_core.audit.search import AuditSearch, Stage
 from dawa_core.defense import Defense
 from dawa_core.referee import Verdict
+from dawa_core.text import counted
 
 ATTACKS["audit"] = Attack("Audit", AuditSearch, frozenset({"level"}))
 
@@ -69,7 +70,7 @@ def _non_finite(verdict: Verdict) -> Finding | None:
         return None
     return Finding(
         "non-finite",
-        f"{int(verdict.non_finite.sum())} image(s) met NaN or infinity in logits or gradients.",
+        f"The logits or gradients held some on {counted(int(verdict.non_finite.sum()), 'image')}.",
         "Counted them apart: neither robust nor broken.",
     )
 

@@ -22,8 +22,10 @@ from dawa_core.audit.inspection import inspect
 from dawa_core.audit.square import FULL_QUERIES, square
 from dawa_core.errors import DawaError
 from dawa_core.fold import State
+from dawa_core.text import counted
 
 LEVELS = ("standard", "thorough")
+RAYS_QUERIES = 10_000
 _SINK_IMAGES, _SINK_STEPS = 64, 10
 _CHECKED_SURVIVORS, _CHECK_QUERIES = 8, 100
 # Long runs on a model with honest gradients gain about 1% of the drop.
@@ -133,12 +135,12 @@ class AuditSearch:
         if stuck.any() and "zero-gradient" not in self.findings:
             self.findings["zero-gradient"] = Finding(
                 "zero-gradient",
-                f"It was exactly zero at every step on {int(stuck.sum())} image(s).",
+                f"It was exactly zero at every step on {counted(int(stuck.sum()), 'image')}.",
                 "Ran Square and RayS on those.",
             )
         searches = {"Square": self._square(FULL_QUERIES)}
         if self.settings.threat.norm == "Linf":
-            searches["RayS"] = RaysSearch(self.exact, self.settings)
+            searches["RayS"] = RaysSearch(self.exact, replace(self.settings, queries=RAYS_QUERIES))
         for number, (name, search) in enumerate(searches.items()):
             rows = (cascade.best.open() & (stuck | self.black_box)).nonzero()[:, 0]
             self._offer(name, search, cascade, rows, part_of(progress, number, len(searches)))
@@ -150,7 +152,7 @@ class AuditSearch:
         }
         if self.exact.model.differentiable:
             settings = replace(settings, version="rand" if self.exact.randomized else "standard")
-            searches["AutoAttack, folded"] = AutoAttackSearch(self.exact, settings, folded=True)
+            searches["Folded AutoAttack"] = AutoAttackSearch(self.exact, settings, folded=True)
         for number, (name, search) in enumerate(searches.items()):
             rows = cascade.best.open().nonzero()[:, 0]
             self._offer(name, search, cascade, rows, part_of(progress, number, len(searches)))
@@ -199,10 +201,13 @@ class AuditSearch:
         if not sunk:
             return None
         left = int(robust[positions].sum())
-        return Finding(
-            "dummy-sink",
-            f"Of {len(states)} image(s) that are right when clean, a short conventional attack "
-            f"left {standing} standing, {sunk} of them in the sink. The audit left {left}: the "
-            f"conventional figure is {100 * (standing - left) / len(states):.0f} points higher.",
-            "Attacked the folded margin, which pushes down a class and its dummy together.",
+        evidence = (
+            f"Of {len(states)} images that are right when clean, a short conventional attack left "
+            f"{standing} standing, {sunk} of them in the sink. The audit left {left}, so the "
+            f"conventional figure is {100 * (standing - left) / len(states):.0f} points too high."
         )
+        if len(states) == 1:
+            evidence = "A short conventional attack settled for the dummy of the true class. "
+            evidence += "The audit found no break either." if left else "The audit broke the image."
+        action = "Attacked the folded margin, which pushes down a class and its dummy together."
+        return Finding("dummy-sink", evidence, action)

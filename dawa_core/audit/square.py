@@ -4,8 +4,10 @@ import torch
 from pyautoattack.square import SquareAttack
 from torch import Tensor
 
+from dawa_core.attacks.autoattack import square_fits
 from dawa_core.attacks.results import Batch, Found, Progress
 from dawa_core.attacks.target import Target
+from dawa_core.devices import cpu_by_default
 from dawa_core.draws import Draws
 from dawa_core.threat import Threat
 
@@ -15,6 +17,8 @@ FULL_QUERIES = 5000
 def square(target: Target, threat: Threat, batch: Batch, queries: int, progress: Progress) -> Found:
     """AutoAttack's own Square, on the folded logits of the tuned model."""
     found, calls, asked = Found.nothing_yet(batch.originals), 0, 0
+    if not square_fits(batch.originals, threat.norm):
+        return found
 
     def scores(images: Tensor) -> Tensor:
         nonlocal calls, asked
@@ -35,7 +39,7 @@ def square(target: Target, threat: Threat, batch: Batch, queries: int, progress:
         resc_schedule=queries < FULL_QUERIES,
         device=target.device,
     )
-    with Draws("square").active():
+    with Draws("square").active(), cpu_by_default():
         found.adversarial = threat.project(
             attack.perturb(batch.originals, batch.labels), batch.originals
         )

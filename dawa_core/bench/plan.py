@@ -86,9 +86,8 @@ class Plan:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        entrants = [Entrant(**entrant) for entrant in stored["entrants"]]
-        cells = [Cell(**cell) for cell in stored["cells"]]
-        return cls(**stored | {"entrants": entrants, "cells": cells})
+        entrants = [Entrant(**entrant) for entrant in stored.pop("entrants")]
+        return cls(entrants, [Cell(**cell) for cell in stored.pop("cells")], **stored)
 
     def entrant(self, cell: Cell) -> Entrant:
         return next(entrant for entrant in self.entrants if entrant.name == cell.defense)

@@ -18,7 +18,6 @@ from dawa_core.errors import DawaError
 commands = typer.Typer(
     help="Audit the adversarial robustness of image classifiers.",
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -31,7 +30,9 @@ def main() -> None:
     keep_freed_memory()
     warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
     try:
-        commands(prog_name="dawa")
-    except DawaError as error:
-        say(f"Error: {error}")
-        sys.exit(2)
+        status = commands(sys.argv[1:] or ["--help"], prog_name="dawa", standalone_mode=False)
+    except (DawaError, typer.TyperException) as error:
+        # Typer would put its usage text around a mistake in the options.
+        say(f"Error: {getattr(error, 'format_message', error.__str__)()}")
+        status = 2
+    sys.exit(status or 0)

@@ -36,7 +36,8 @@ def train(
     trainer = Trainer(settings, load_dataset(data, train=True), out, device)
     total, finished = len(trainer.epochs), len(trainer.state.history)
     say(
-        f"Training {method} on {len(trainer.training):,} images ({describe_device(trainer.device)})."
+        f"Training {method} on {len(trainer.training):,} images "
+        f"({describe_device(trainer.device)})."
     )
     if finished:
         say(f"Resuming after epoch {finished}.")

@@ -73,6 +73,7 @@ def drift_verdict(shown: Demonstration, threat: Threat) -> Sentence:
     furthest = float(drifted.distance.max())
     headline = (
         f"After {counted(len(shown.drifting), 'round')}, the faulty attack is "
-        f"{threat.format(furthest)} from the original: {furthest / threat.eps:.1f} times its budget."
+        f"{threat.format(furthest)} from the original: {furthest / threat.eps:.1f} times its "
+        "budget."
     )
     return Sentence(State.OUTSIDE, headline, figures)

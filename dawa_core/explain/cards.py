@@ -33,6 +33,8 @@ def card_facts(name: str, card: Card, parameters: int) -> dict[str, str]:
         "Outputs": f"{card.outputs}: {classes} classes" + card.dummy_classes * " and their dummies",
         "Input": f"{' x '.join(map(str, card.input_shape))}, raw values in [0, 1]",
         "Data": f"{data} {_JPEG}" if name.startswith("cifar100/") else data,
-        "Training": f"{len(card.history)} epochs, {duration(card.training_seconds)} on {card.trained_on}",
+        "Training": (
+            f"{len(card.history)} epochs, {duration(card.training_seconds)} on {card.trained_on}"
+        ),
         "Seed": str(card.seed),
     }

@@ -9,12 +9,18 @@ from dawa_core.text import counted
 
 def contest_verdict(contest: Contest, probe: Probe) -> Sentence:
     total, left = len(contest.rays.robust), int(contest.rays.robust.sum())
-    rays = f"RayS, with labels alone and {counted(probe.queries, 'query', 'queries')} an image, leaves {left}"
+    rays = (
+        f"RayS, with labels alone and {counted(probe.queries, 'query', 'queries')} an image, "
+        f"leaves {left}"
+    )
     if not contest.white_box:
         return Sentence(None, "The model has no gradient to compare with.", f"{rays} of {total}.")
     name, best = min(contest.white_box.items(), key=lambda item: int(item[1].robust.sum()))
     standing = int(best.robust.sum())
-    detail = f"The best white-box attack, {ATTACKS[name].title}, leaves {standing} of {total} images standing. {rays}."
+    detail = (
+        f"The best white-box attack, {ATTACKS[name].title}, leaves {standing} of {total} images "
+        f"standing. {rays}."
+    )
     if left < standing:
         why = " An attack that knows less should never do better: the gradients mislead."
         return Sentence(State.BROKEN, "This model is falsely robust.", detail + why)
@@ -41,7 +47,10 @@ def descent_remark(descent: Descent, probe: Probe, names: list[str]) -> str:
     if not descent.radii:
         return "No direction that RayS tried changed its label."
     last = descent.snapshots[-1][0]
-    found = f"The nearest wrong label, {quoted(names, last.prediction)}, is {probe.threat.format(last.linf)} away"
+    found = (
+        f"The nearest wrong label, {quoted(names, last.prediction)}, is "
+        f"{probe.threat.format(last.linf)} away"
+    )
     if last.linf > probe.threat.limit:
         return f"{found}, outside ε."
     if descent.result.robust:

@@ -52,6 +52,8 @@ def story(comparison: Comparison) -> Sentence:
             State.BROKEN, "Already misclassified, so there is nothing to break.", detail
         )
     detail = " ".join(dict.fromkeys(what_happened(path, comparison) for path in paths))
+    if any(map(_fooled, paths)):
+        detail = f"Each class has a second, dummy output that gives the same answer. {detail}"
     if clean.z_dummy is None:
         detail += " This model has no dummy classes, so it has no sink to hide in."
     standing = [path for path in paths if path.result.robust]

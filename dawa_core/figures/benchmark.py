@@ -34,7 +34,7 @@ def bars(line: Line) -> go.Figure:
         score.title: score for score in line.scores
     }
     scores = [by_title[title] for title in columns_of([line]) if title in by_title]
-    titles = [style.plain(score.title).replace(", ", ",<br>") for score in scores]
+    titles = [style.plain(score.title).replace("Folded ", "Folded<br>") for score in scores]
     shares = [score.robust for score in scores]
     parts = [
         (

@@ -68,7 +68,7 @@ def logit_trace(path: Path, logit_range: tuple[float, float]) -> go.Figure:
     low, high = logit_range
     return style.new_figure(
         traces,
-        height=245,
+        height=275,
         xaxis={
             "anchor": "y2",
             "range": [-0.5 - len(steps) / 100, len(steps) * 1.01],
@@ -166,7 +166,7 @@ def margin_plane(comparison: Comparison, paths: list[Path]) -> go.Figure:
         (1, 0, "right", "<b>True class</b>"),
         (0, 0, "left", "<b>Really broken</b>"),
     ]
-    on_paper = {"xref": "paper", "yref": "paper", "borderpad": 5}
+    on_paper: dict[str, Any] = {"xref": "paper", "yref": "paper", "borderpad": 5}
     names = [
         style.label(x, y, text, xanchor=side, align=side, **on_paper)
         for x, y, side, text in corners
@@ -176,7 +176,7 @@ def margin_plane(comparison: Comparison, paths: list[Path]) -> go.Figure:
     traces, flags = _journeys(paths, ways, ends, locate(comparison.clean), (left + right) / 2)
     return style.new_figure(
         traces,
-        height=405,
+        height=400,
         showlegend=False,
         xaxis={
             "range": [left, right],

@@ -26,7 +26,7 @@ _AXIS = {
     "gridcolor": _GRID,
     "zerolinecolor": "rgba(128, 128, 128, 0.4)",
     "automargin": True,
-    "title": {"standoff": 8},
+    "title": {"standoff": 8, "font": {"size": 14}},
 }
 _TEMPLATE = {
     "layout": {

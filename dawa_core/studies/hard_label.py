@@ -17,13 +17,15 @@ from dawa_core.studies.subjects import DefenseRef, Sample, gallery_samples, stac
 from dawa_core.threat import Threat
 
 _SNAPSHOTS = 6
+# 16 bits. With 8, radii move in whole levels, and RayS, which keeps only strict gains, stalls.
+_LEVELS = 65535
 
 
 class RoundToLevels(nn.Module):
     """Changes no 8-bit image, and makes every gradient zero: a textbook false defense."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return (images * 255).round() / 255
+        return (images * _LEVELS).round() / _LEVELS
 
 
 def behind_rounding(defense: Defense) -> Defense:
@@ -80,7 +82,8 @@ def _span_end(span: int, queries: int) -> float:
 
 def _signs(image: Tensor, original: Tensor) -> Tensor:
     """A value that did not move was already at the bound that its sign points to."""
-    return torch.where(image == original, original.round(), (image > original).float())
+    up = torch.where(image == original, original.round(), (image > original).float())
+    return 0.25 + 0.55 * up
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -123,8 +124,8 @@ class Comparison:
 
 def compare(duel: Duel, sample: Sample, progress: Progress) -> Iterator[Comparison]:
     def begin(attack: str, **more: Any) -> Trace:
-        subject = duel.defense.open(), sample.image, sample.label
-        return trace_attack(*subject, **duel.settings(attack), max_steps=_STEPS_PER_STAGE, **more)
+        options = duel.settings(attack) | {"max_steps": _STEPS_PER_STAGE} | more
+        return trace_attack(duel.defense.open(), sample.image, sample.label, **options)
 
     paths = []
     for side, attack in enumerate(duel.attacks):
@@ -161,7 +162,7 @@ def _alignment(trace: Trace, steps: list[Step]) -> list[float | None]:
     # Across a gap in the recording, or from one stage to the next, there is no single step.
     moves = [
         n
-        for n, (here, there) in enumerate(zip(steps, steps[1:], strict=False))
+        for n, (here, there) in enumerate(pairwise(steps))
         if there.iteration == here.iteration + 1 and there.stage == here.stage
     ]
     target, size = trace.job.target, chunk_size(trace.batch.originals)

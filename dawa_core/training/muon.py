@@ -28,7 +28,7 @@ class Muon(torch.optim.Optimizer):
     MOMENTUM = 0.9
     KERNEL_DECAY = 0.03
     OTHER_DECAY = 5e-4
-    # Plain gradient steps need a larger rate than orthogonal ones; this includes 1 / (1 - momentum).
+    # Plain steps need a larger rate than orthogonal ones. This includes 1 / (1 - momentum).
     OTHER_RATE_FACTOR = 70.0
 
     def __init__(self, network: nn.Module) -> None:

@@ -90,13 +90,15 @@ class Trainer:
         self.state.save()
 
     def run(self) -> Iterator[TrainingProgress]:
+        # A small data set gets small batches: batch norm's statistics need steps to settle.
+        batch_size = min(self.recipe.batch_size, max(8, len(self.training) // 16))
         costs = [self._passes_per_image(phase) for phase, _ in self.epochs]
         for epoch in range(len(self.state.history), len(self.epochs)):
             started = time.monotonic()
             phase, epoch_in_phase = self.epochs[epoch]
             generator = seeded_generator("epoch", self.settings.seed, phase.dummy, epoch)
             order = self.training[torch.randperm(len(self.training), generator=generator)]
-            batches = order.tensor_split(math.ceil(len(order) / self.recipe.batch_size))
+            batches = order.tensor_split(math.ceil(len(order) / batch_size))
             draws = Draws("epoch", self.settings.seed, epoch)
             loss = torch.zeros((), device=self.device)
             for number, batch in enumerate(batches):
@@ -139,7 +141,7 @@ class Trainer:
         for group in optimizer.param_groups:
             group["lr"] = phase.learning_rate * phase.rate_factor(in_phase)
         optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         with self._mixed_precision():  # Reaches only Muon's matrix products.
             optimizer.step()
         return loss.detach()

@@ -79,7 +79,10 @@ def show_cell(score: Score) -> None:
             "value": str(row),
             "image": png_url(found[entrant.images[row]]),
             "caption": entrant.class_names[entrant.labels[row]],
-            "title": f"Image {row}, margin {score.outcomes['margin'][row]:+.2f}. Open it on the Attack page.",
+            "title": (
+                f"Image {row}, margin {score.outcomes['margin'][row]:+.2f}. Open it on the Attack "
+                "page."
+            ),
             "selected": False,
             "marks": [tone(states[row])],
         }
@@ -114,7 +117,8 @@ def _open_on_attack_page(score: Score, ref: DefenseRef, row: int, image: Tensor)
 def _explain_missing(count: int, data: str, ref: DefenseRef) -> None:
     note(
         f"{counted(count, 'image')} of this page cannot be shown: a run keeps outcomes and pixel "
-        f"hashes, and no copy of {data} is here. Add one below, or start with dawa app --data FILE. "
+        f"hashes, and no copy of {data} is here. Add one below, or start with dawa app --data "
+        "FILE. "
         "The recorded run on the gallery needs no download."
     )
     cifar = ref.name.partition("/")[0]

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-from functools import partial
 from pathlib import Path
 
 import streamlit as st
@@ -22,24 +21,26 @@ _TITLES = {"normalize": "Input normalisation", "size": "Input size", "classes": 
 
 def upload_form() -> None:
     weights_column, extras_column = st.columns([3, 2])
-    uploader = partial(st.file_uploader, max_upload_size=upload_cap_mb())
+    cap = upload_cap_mb()
     with weights_column:
-        weights = uploader("A file of weights: .safetensors, .pt, .pth or .model", key="weights")
+        weights = st.file_uploader(
+            "A file of weights: .safetensors, .pt, .pth or .model",
+            key="weights",
+            max_upload_size=cap,
+        )
     with extras_column, st.expander("More evidence, if you have it"):
         config = st.file_uploader("Its config.json", key="config", max_upload_size=16)
-        data = uploader("Labelled images, as .npz", key="evidence")
+        data = st.file_uploader("Labelled images, as .npz", key="evidence", max_upload_size=cap)
     if weights is None:
         return
     try:
-        paths = [upload and visitor.store(upload, "incoming") for upload in (config, data)]
+        extras = [visitor.store(file, "incoming") if file else None for file in (config, data)]
         path = visitor.store(weights, "incoming")
     except DawaError as error:
         st.error(markdown_text(str(error)))
         return
     corrections = st.session_state.setdefault("corrections", {}).setdefault(path, {})
-    submission = Submission(
-        path, paths[0] or None, paths[1] or None, (*sorted(corrections.items()),)
-    )
+    submission = Submission(path, extras[0], extras[1], (*sorted(corrections.items()),))
     if detection := tasks.follow("checkpoint", examine, submission):
         _confirm(path, detection, corrections)
     elif corrections:
@@ -50,10 +51,16 @@ def _summary(detection: Detection) -> Sentence:
     classes = (
         f"{len(detection.class_names):,} classes" + detection.dummy_classes * " and their dummies"
     )
-    headline = f"{detection.name}: {detection.architecture}, {detection.parameters:,} parameters, {classes}."
+    headline = (
+        f"{detection.name}: {detection.architecture}, {detection.parameters:,} parameters, "
+        f"{classes}."
+    )
     detail = "No labelled image has one of its classes, so its accuracy is unknown."
     if detection.clean_accuracy is not None:
-        detail = f"Clean accuracy {detection.clean_accuracy:.0%} on {detection.images} images of {detection.measured_on}."
+        detail = (
+            f"Clean accuracy {detection.clean_accuracy:.0%} on {detection.images} images of "
+            f"{detection.measured_on}."
+        )
     if detection.guesses:
         return Sentence(
             State.BROKEN, headline, f"{detail} That may be guessing: check the settings."
@@ -111,7 +118,8 @@ def own_models() -> None:
             st.button("Remove", key=f"remove-{name}", on_click=_remove, args=(name, file))
     if uploaded:
         note(
-            f"Uploads are deleted {visitor.HOURS_KEPT} hours after your last visit, or when the server stops."
+            f"Uploads are deleted {visitor.HOURS_KEPT} hours after your last visit, or when the "
+            "server stops."
         )
 
 

@@ -1,6 +1,7 @@
 """The controls that pages share."""
 
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from dawa_core.attacks.registry import ATTACKS
 from dawa_core.devices import choose_device, describe_device
@@ -16,7 +17,7 @@ def heading(question: str) -> None:
     part("heading", question, describe_device(choose_device()))
 
 
-def row() -> "st.delta_generator.DeltaGenerator":
+def row() -> DeltaGenerator:
     return st.container(horizontal=True, vertical_alignment="bottom", gap="small")
 
 
@@ -24,7 +25,8 @@ def defense(default: str | None = None) -> DefenseRef:
     offered, wanted = catalogue.defenses(), view.get("defense")
     if wanted and wanted not in offered:
         st.toast(
-            f"There is no defense {markdown_text(wanted[:80])} here. Uploads are private, and expire."
+            f"There is no defense {markdown_text(wanted[:80])} here. Uploads are private, and "
+            "expire."
         )
         view.update(defense=None)
     names = {name: name for name in offered}

@@ -112,7 +112,8 @@ def start_run(
     cells = len(defenses) * len(attacks) * len(threats) * max(1, len(c_values))
     if is_shared() and (cells > SHARED_MAX_CELLS or limit > SHARED_MAX_IMAGES):
         raise DawaError(
-            f"A run on this server has at most {SHARED_MAX_CELLS} cells and {SHARED_MAX_IMAGES} images."
+            f"A run on this server has at most {SHARED_MAX_CELLS} cells and {SHARED_MAX_IMAGES} "
+            "images."
         )
     overrides = {ref.overrides for ref in defenses if not ref.is_bundled}
     if len(overrides) > 1:

@@ -1,6 +1,7 @@
 """What surrounds every page: navigation, styles, the URL, and errors."""
 
 import streamlit as st
+from streamlit.navigation.page import StreamlitPage
 
 from dawa_core.errors import DawaError
 from dawa_core.paths import APP_ROOT
@@ -21,7 +22,7 @@ PAGES = {
 }
 
 
-def page(name: str) -> "st.navigation.page.StreamlitPage":
+def page(name: str) -> StreamlitPage:
     return st.Page(APP_ROOT / "pages" / f"{name}.py", title=PAGES[name], default=name == "attack")
 
 

@@ -1,0 +1,69 @@
+"""A real server and a real Chromium, for the tests and for the scripts that take pictures."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+ROOT = Path(__file__).parents[1]
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+DAWA_APP = ("-m", "dawa_core", "app", "--port")
+STREAMLIT_RUN = ("-m", "streamlit", "run", "app.py", "--server.port")
+
+
+@contextmanager
+def server(launcher=DAWA_APP, *arguments, python=sys.executable, cwd=ROOT, **environment):
+    """The dashboard on a free loopback port, with a data folder of its own. Yields its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+        own = {"XDG_DATA_HOME": home, "XDG_CACHE_HOME": home, "STREAMLIT_SERVER_HEADLESS": "true"}
+        command = [python, *launcher, str(port), *arguments]
+        process = subprocess.Popen(command, cwd=cwd, env=os.environ | own | environment)
+        try:
+            while not _answers(url):
+                assert process.poll() is None, "The server did not start."
+                time.sleep(0.2)
+            yield url
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _answers(url):
+    try:
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).status == 200
+    except OSError:
+        return False
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+def new_visitor(browser, width=1440, height=900, **options):
+    page = browser.new_context(viewport={"width": width, "height": height}, **options).new_page()
+    page.set_default_timeout(90_000)
+    return page
+
+
+def choose(page, label, option):
+    page.get_by_role("combobox", name=label).click()
+    page.keyboard.press("Control+a")
+    page.keyboard.type(option)
+    page.get_by_role("option", name=option, exact=True).click()

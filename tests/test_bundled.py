@@ -1,0 +1,51 @@
+"""The shipped weights, and the runs recorded on them."""
+
+import pytest
+
+import dawa_core as dawa
+from dawa_core.bench.recorded import COLLECTIONS, measured, recorded_folders, recorded_scores
+from dawa_core.hashes import weight_hash
+from dawa_core.models.bundled import BUNDLED, bundled_path
+from dawa_core.models.storage import read_card
+
+TABLE = [name for name in BUNDLED if "+ducat" in name or name.endswith("/pgd-at")]
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_each_defense_is_what_its_name_and_card_say(name):
+    defense, card = dawa.load_defense(name), read_card(bundled_path(name))
+    data, _, method = name.partition("/")
+    assert (card.method, f"cifar{defense.num_classes}") == (method, data)
+    assert defense.has_dummies == method.endswith("+ducat")
+    assert card.weight_hash == weight_hash(defense.module)
+    assert f"--method {method} " in card.commands[-1]
+    assert measured(name).images == 1000
+
+
+def test_the_weights_stay_small():
+    sizes = [bundled_path(name).stat().st_size for name in BUNDLED]
+    assert max(sizes) <= 6e6
+    assert sum(sizes) <= 50e6
+
+
+@pytest.mark.parametrize("collection", COLLECTIONS)
+def test_recorded_runs_are_whole_and_belong_to_the_bundled_weights(collection):
+    folders = recorded_folders(collection)
+    assert folders
+    for folder in folders:
+        assert folder.is_complete
+        for entrant in folder.plan().entrants:
+            assert entrant.weight_hash == read_card(bundled_path(entrant.name)).weight_hash
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_the_recorded_table_is_full_and_on_one_set_of_images(name):
+    attacks = ["pgd", "cw", "mifpe", "dawa", "dawa-mt", "autoattack", "autoattack-folded", "audit"]
+    assert [attack for attack in attacks if not measured(name).score(attack)] == []
+    assert len({(*s.entrant.images,) for s in recorded_scores() if s.cell.defense == name}) == 1
+
+
+def test_the_first_defenses_gallery_has_both_lessons(flagship, gallery):
+    blind, aware = (dawa.run_attack(flagship, *gallery, attack) for attack in ("pgd", "dawa"))
+    assert aware.robust.any()
+    assert ((blind.verdict.state == dawa.State.SINK) & aware.verdict.broken & blind.robust).any()

@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import torch
+from toys import Wrapped, linear, random_images
+
+import dawa_core as dawa
+from dawa_core.data.gallery import load_gallery
+from dawa_core.models.self_ensemble import CrossMax, MultiResolution
+
+NOISES = {
+    "torch": lambda x: x + 0.05 * torch.randn_like(x),
+    "numpy": lambda x: x + 0.05 * torch.from_numpy(np.random.randn(*x.shape)).float(),
+}
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_draws_are_seeded_and_leave_the_global_generators_alone(noise):
+    defense, images = dawa.Defense(Wrapped(linear(3), before=NOISES[noise]), 3), random_images(8)
+    labels = linear(3)(images).argmax(1)
+    before = torch.get_rng_state(), np.random.get_state()[1].copy()
+    first, again, other = (
+        dawa.run_attack(defense, images, labels, steps=3, seed=s) for s in (1, 1, 2)
+    )
+    assert torch.equal(first.adversarial, again.adversarial)
+    assert torch.equal(first.accuracy, again.accuracy)
+    assert not torch.equal(first.adversarial, other.adversarial)
+    assert not torch.equal(defense.logits(images), defense.logits(images))
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert (np.random.get_state()[1] == before[1]).all()
+
+
+def test_the_referee_scores_fresh_draws_and_no_attack_keeps_its_luck():
+    def right_four_times_in_five(images):
+        wrong = (torch.rand(len(images)) < 0.2).float() + 0 * images.sum((1, 2, 3))
+        return torch.stack([1 - wrong, wrong], 1)
+
+    defense, images = dawa.Defense(right_four_times_in_five, 2), random_images(300)
+    with pytest.warns(dawa.DawaWarning, match="zero-gradient"):
+        result = dawa.run_attack(defense, images, [0] * 300, steps=20, eot=1)
+    assert result.robust_accuracy == pytest.approx(0.8, abs=0.03)
+    assert torch.equal(result.robust, result.accuracy > 0.5)
+
+
+def test_eot_averages_away_a_noisy_gradient():
+    def scrambled(images):
+        return (
+            images
+            + (images - images.detach()) * 8 * torch.randn_like(images)
+            + 1e-3 * torch.randn_like(images)
+        )
+
+    module, images = linear(2), random_images(60)
+    defense, labels = dawa.Defense(Wrapped(module, before=scrambled), 2), module(images).argmax(1)
+    one, many = (dawa.run_attack(defense, images, labels, "cw", 0.05, 3, eot=n) for n in (1, 60))
+    assert many.robust_accuracy < one.robust_accuracy - 0.2
+    assert many.gradients.max() == 3 * 60
+
+
+def test_attacks_aim_at_the_smooth_output_and_the_module_decides():
+    module, images = linear(2), random_images(20, low=0.4, high=0.6)
+    defense = dawa.Defense(
+        Wrapped(module, after=lambda z: (z - z.flip(1)).sign()), 2, smooth=module
+    )
+    labels = defense.predict(images)
+    assert dawa.run_attack(defense, images, labels, eps=0.05, steps=3).verdict.broken.all()
+    with pytest.warns(dawa.DawaWarning, match="zero-gradient"):
+        assert dawa.run_attack(
+            defense, images, labels, eps=0.05, steps=3, smooth=False
+        ).robust.any()
+
+
+def test_crossmax_by_hand():
+    predictions = torch.tensor([[[4.0, 1], [2, 0], [0, 5], [1, 2]]])
+    # Less each row's maximum: (0, -3), (0, -2), (-5, 0), (-1, 0). Each column's is then 0.
+    assert CrossMax()(predictions).tolist() == [[-1, -2]]
+
+
+def test_the_resolutions_stack_and_differ_between_calls():
+    images = torch.full((2, 3, 32, 32), 0.5)
+    with torch.random.fork_rng():
+        first, second = MultiResolution()(images), MultiResolution()(images)
+    assert first.shape == (2, 12, 32, 32)
+    assert first.mean().item() == pytest.approx(0.7, abs=0.02)  # Two lots of 0.2 · U[0, 1).
+    assert not torch.equal(first, second)
+
+
+def test_the_bundled_self_ensemble_falls_to_the_adaptive_attack():
+    defense, data = dawa.load_defense("cifar100/self-ensemble"), load_gallery("cifar100")
+    assert defense.is_randomized(data.images())
+    result = dawa.run_attack(defense, data.images(), data.labels, "pgd", steps=5)
+    assert result.clean_accuracy > 0.25
+    assert result.robust_accuracy < result.clean_accuracy / 3

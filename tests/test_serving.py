@@ -1,0 +1,120 @@
+"""Safe serving, under both ways to start the dashboard."""
+
+import http.client
+import os
+import shutil
+import subprocess
+import sys
+import time
+import zipfile
+from urllib.parse import urlsplit
+
+import pytest
+import streamlit as st
+from browsing import DAWA_APP, ROOT, STREAMLIT_RUN, server
+from streamlit.testing.v1 import AppTest
+
+from dawa_core.ui import guard, visitor
+
+
+def ask(url, path="/", method="GET", **headers):
+    connection = http.client.HTTPConnection(urlsplit(url).netloc)
+    connection.request(method, path, headers={k.replace("_", "-"): v for k, v in headers.items()})
+    return connection.getresponse()
+
+
+@pytest.mark.parametrize("launcher", [DAWA_APP, STREAMLIT_RUN], ids=["dawa app", "streamlit run"])
+def test_by_default_only_this_machine_is_answered(launcher):
+    upgrade = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec_WebSocket_Version": "13"}
+    upgrade["Sec_WebSocket_Key"] = "A" * 22 + "=="
+    with server(launcher) as url:
+        page = ask(url, Host="localhost")
+        assert page.status == ask(url, "/dawa/plotly.min.js").status == 200
+        assert "default-src 'self'" in page.headers["content-security-policy"]
+        assert ask(url, "/_stcore/stream", Origin=url, **upgrade).status == 101
+        for foreign in ("example.invalid", "localhost.example.invalid", "192.0.2.1"):
+            assert ask(url, Host=foreign).status == 403
+            assert ask(url, "/_stcore/stream", Host=foreign, **upgrade).status == 403
+        assert ask(url, "/_stcore/stream", Origin="http://example.invalid", **upgrade).status == 403
+
+
+def test_the_shipped_settings_are_the_safe_ones():
+    assert st.get_option("server.address") == "127.0.0.1"
+    assert st.get_option("browser.gatherUsageStats") is False
+    assert st.get_option("client.showErrorDetails") == "none"
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The settings of --host 0.0.0.0, without listening anywhere."""
+    options = {"server.address": "0.0.0.0", "server.allowedHosts": []}
+    usual = st.get_option
+    monkeypatch.setattr(st, "get_option", lambda name: options.get(name, usual(name)))
+
+
+@pytest.mark.usefixtures("opened")
+@pytest.mark.parametrize(
+    ("method", "headers", "status"),
+    [
+        ("GET", {"host": "192.0.2.1:8501"}, None),
+        ("GET", {"host": "example.invalid"}, 403),
+        ("PUT", {"host": "192.0.2.1", "content-length": str(200 * 1024**2)}, None),
+        ("PUT", {"host": "192.0.2.1", "content-length": str(300 * 1024**2)}, 413),
+        ("PUT", {"host": "192.0.2.1"}, 413),
+    ],
+)
+def test_a_classroom_server_answers_to_addresses_and_caps_uploads(method, headers, status):
+    raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+    refusal = guard._refusal(
+        guard.HTTPConnection({"type": "http", "method": method, "headers": raw})
+    )
+    assert (refusal and refusal[0]) == status
+
+
+@pytest.mark.parametrize("name", ["../../etc/passwd", "..", "-rf.pt", "a\\b.pt", "x" * 400 + ".pt"])
+def test_an_upload_cannot_name_a_path(name):
+    safe = visitor.safe_name(name)
+    assert safe[0] not in ".-"
+    assert not {"/", "\\"} & set(safe)
+    assert len(safe) < 70
+
+
+def test_uploads_expire(monkeypatch, tmp_path):
+    monkeypatch.setattr(visitor, "_root", lambda: tmp_path)
+    for name, hours in (("recent", 1), ("gone", 3)):
+        (tmp_path / name).mkdir()
+        os.utime(tmp_path / name, (time.time() - 3600 * hours,) * 2)
+    visitor.remove_expired()
+    assert [path.name for path in tmp_path.iterdir()] == ["recent"]
+
+
+def _whole_app():
+    from dawa_core.ui import shell
+
+    shell.show()
+
+
+@pytest.mark.parametrize(
+    "query", [{"steps": "99999999"}, {"steps": "x", "seed": "-4", "c": "nan"}, {"sample": "../x"}]
+)
+def test_a_mangled_link_still_opens_a_bounded_run(query):
+    app = AppTest.from_function(_whole_app, default_timeout=60)
+    app.query_params.update(query)
+    app.run()
+    assert not app.exception
+    assert not app.error
+    scene = app.session_state.showing.film.scene
+    assert (scene.steps <= 1000, scene.seed, scene.c) == (True, 0, 2)
+
+
+def test_the_wheel_holds_everything_inside_its_package_and_serves_from_anywhere(tmp_path):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0].split("-")[0] for name in names} == {"dawa_core", "dawa_lab"}
+    assert "dawa_core/bundled/assets/defenses/cifar10/pgd-at+ducat.safetensors" in names
+    assert not [name for name in names if "__pycache__" in name]
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    with server(cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")) as url:
+        assert ask(url, Host="example.invalid").status == 403

@@ -1,0 +1,177 @@
+"""What the pages compute and say, without a browser."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from toys import EPS, GREY, linear, trap
+
+import dawa_core as dawa
+from dawa_core import State
+from dawa_core.attacks.results import no_progress
+from dawa_core.data.images import encode_png
+from dawa_core.explain.hard_label import contest_verdict
+from dawa_core.explain.sentence import spell_out
+from dawa_core.explain.sink import account, story
+from dawa_core.figures import sink as figures
+from dawa_core.studies.attack import Film, Scene
+from dawa_core.studies.budget import restart_both_ways
+from dawa_core.studies.hard_label import Probe, contest
+from dawa_core.studies.pairs import check_pairs
+from dawa_core.studies.sink import Duel, compare, opening_sample
+from dawa_core.studies.subjects import DefenseRef, Sample, gallery_samples
+from dawa_core.threat import Threat
+
+FLAGSHIP, UNDEFENDED = (DefenseRef(n, n) for n in ("cifar10/pgd-at+ducat", "cifar10/undefended"))
+
+
+@dataclass(frozen=True)
+class Given:
+    """Stands in for a DefenseRef."""
+
+    defense: dawa.Defense
+
+    def open(self):
+        return self.defense
+
+
+def duel(defense, label=0, attacks=("autoattack", "dawa")):
+    ref = Given(defense)
+    (seen,) = compare(Duel(ref, attacks), Sample.of(ref, "grey", GREY, label), no_progress)
+    for path in seen.paths:  # Each case must also draw.
+        figures.logit_trace(path, figures.logit_range(seen.paths))
+    figures.decision_map(seen, seen.paths), figures.alignment(seen.paths)
+    return seen
+
+
+def test_the_folded_prediction_is_spelled_out(flagship):
+    assert spell_out(13, flagship.class_names) == "Output 13, the dummy of “cat”, folds to “cat”."
+
+
+@pytest.mark.parametrize(
+    ("defense", "label", "said"),
+    [
+        (trap(), 0, "AutoAttack stopped in the dummy sink"),
+        (trap(), 1, "Already misclassified"),
+        (trap(lift=80, dummy_at=1.1), 0, "skipped an image that was already in the sink"),
+        (trap(lift=200), 0, "Both attacks broke it"),
+        (trap(lift=5), 0, "held against both"),
+        (dawa.Defense(linear(2, (1, 2, 2), seed=1), 2), 0, "no dummy classes"),
+    ],
+)
+def test_the_explanation_fits_the_case(defense, label, said):
+    if not defense.input_shape:
+        defense.module[1].bias.data[0] += 0.01
+    assert said in story(duel(defense, label)).plain
+
+
+def test_the_stages_the_hand_over_and_the_cure():
+    seen = duel(trap())
+    autoattack = seen.paths[0]
+    assert autoattack.stages == {
+        "APGD-CE": State.SINK,
+        "APGD-T": None,
+        "FAB-T": None,
+        "Square": None,
+    }
+    assert account(autoattack, seen)["Real answer"] == "“cat”: still right"
+    assert torch.equal(seen.handed_over.steps[0].image, autoattack.end.image)
+    assert seen.handed_over.state == State.BROKEN
+    assert max(step.linf for step in seen.handed_over.steps) <= EPS + 1e-6
+    assert duel(trap(), attacks=("autoattack", "autoattack-folded")).paths[1].state == State.BROKEN
+
+
+def test_a_break_that_autoattack_threw_away_is_told():
+    ref = Given(trap())
+    sample = Sample.of(ref, "grey", GREY, 0)
+    # Its random start alone breaks the trap for some seeds, and it then moves on to the sink.
+    for seed in range(40):
+        trace = dawa.trace_attack(ref.defense, GREY, 0, "autoattack", seed=seed)
+        if any(step.broken for step in trace) and trace.result.robust:
+            break
+    (seen,) = compare(Duel(ref, seed=seed), sample, no_progress)
+    assert "threw it away" in story(seen).detail
+
+
+def test_the_opening_sample_and_its_decision_map_against_the_model(flagship):
+    sample = gallery_samples(FLAGSHIP)[next(opening_sample(FLAGSHIP))]
+    (seen,) = compare(Duel(FLAGSHIP), sample, no_progress)
+    assert [path.state for path in seen.paths] == [State.SINK, State.BROKEN]
+    plane = seen.decision_map
+
+    def image_at(x, y):
+        return sample.image + x * plane.basis[0] + y * plane.basis[1]
+
+    for row in range(0, len(plane.ys), 4):
+        for column in range(0, len(plane.xs), 4):
+            output = flagship.module(
+                image_at(plane.xs[column], plane.ys[row]).clamp(0, 1)[None]
+            ).argmax()
+            state = {sample.label: State.TRUE, sample.label + 10: State.SINK}.get(
+                int(output), State.BROKEN
+            )
+            assert (plane.outputs[row][column], plane.states[row][column]) == (output, state)
+    for path, end in zip(seen.paths, plane.ends, strict=False):
+        assert torch.allclose(image_at(*end), path.end.image, atol=1e-5)
+    for point in plane.budget:
+        assert (image_at(*point) - sample.image).abs().max().item() == pytest.approx(EPS, abs=1e-6)
+
+    here, there = seen.paths[1].steps[:2]
+    leaf = here.image.clone().requires_grad_()
+    margin = flagship.fold.read(flagship.logits(leaf)[None], torch.tensor([sample.label])).margin
+    cosine = torch.cosine_similarity(
+        (there.image - here.image).flatten(), -torch.autograd.grad(margin, leaf)[0].flatten(), 0
+    )
+    assert seen.paths[1].alignment[0] == pytest.approx(cosine.item(), abs=1e-3)
+
+
+def test_the_faulty_restarts_drift_and_the_right_ones_do_not(flagship, gallery):
+    images, labels = (part[:4] for part in gallery)
+    shown = restart_both_ways(flagship, images, labels, Threat(), 20, 0, no_progress)
+    for number in (1, 2, 3, 4):
+        assert (shown.drifting[number - 1].verdict.linf / EPS).tolist() == pytest.approx(
+            [number] * 4, abs=0.2
+        )
+    last = shown.drifting[-1].verdict
+    assert (last.linf > 10 * EPS).all()
+    assert (last.claimed.all(), last.in_budget.any(), last.broken.any()) == (True, False, False)
+    assert all((result.images - images).abs().max() <= EPS + 1e-6 for result in shown.bounded)
+
+
+@pytest.mark.parametrize("rounded", [True, False])
+def test_rounding_makes_the_undefended_model_falsely_robust(rounded):
+    probe = Probe(UNDEFENDED, rounded, Threat(), 1000 if rounded else 50, naive=False)
+    (outcome,) = contest(probe, no_progress)
+    assert ("falsely robust" in contest_verdict(outcome, probe).headline) is rounded
+    if rounded:
+        assert outcome.white_box["pgd"].robust_accuracy > 0.75
+        assert outcome.rays.robust_accuracy < 0.5
+
+
+def test_uploaded_image_files_are_paired_by_name(gallery, tmp_path):
+    def save(side, name, image):
+        (tmp_path / side).mkdir(exist_ok=True)
+        (tmp_path / side / name).write_bytes(encode_png(image))
+        return tmp_path / side / name
+
+    cat, ship = gallery[0][:2]
+    originals = save("a", "ship.png", ship), save("a", "cat.png", cat)
+    attacked = save("b", "cat.png", cat), save("b", "ship.png", 1 - ship)
+    arguments = UNDEFENDED, originals, attacked, "cat, ship", Threat(), no_progress
+    ((verdict, labels, names),) = check_pairs(*arguments)
+    assert (names, labels.tolist(), verdict.in_budget.tolist()) == (
+        ["cat.png", "ship.png"],
+        [3, 8],
+        [True, False],
+    )
+
+
+def test_a_film_computes_only_what_is_asked_and_is_bounded():
+    scene = Scene(FLAGSHIP, gallery_samples(FLAGSHIP)[0], "dawa", Threat(), 5, 0, 2.0, 0.75)
+    film = Film(scene)
+    film.advance(2, 60)
+    assert (len(film.frames), film.done) == (2, False)
+    film.advance(6, 60)
+    assert (len(film.frames), film.done) == (6, True)
+    with pytest.raises(dawa.DawaError, match="at most"):
+        Film(Scene(**vars(scene) | {"steps": 10**6}))
