@@ -34,7 +34,7 @@ for case in arguments.cases:
                 pass
             fell = standing & ~cascade.best.open()
             closers = before.masked_fill(cascade.gap >= 0, torch.inf).view(-1, len(fell)).amin(0)
-            closed = closers[fell & closers.isfinite()]
+            closed = closers[fell & (closers < 1e30)]
             furthest = f"{closed.max():.3f}" if len(closed) else ""
             counts = str(len(pairs)), str(int(fell.sum()))
             rows.append([case, plan.name, *counts, f"{plan.closeness:g}", furthest])

@@ -20,6 +20,8 @@ from dawa_core.batching import chunk_size
 from dawa_core.threat import Threat
 
 TARGETS = 9
+# As a share of the drop. At a tiny ε, bfloat16's rounding would drown what the attack gains.
+_TOLERATED_ROUNDING = 0.02
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ ROUNDS = [
     Round("Every target", 3, torch.inf, fresh_start=True),
     Round("Promising targets", 10, 0.6, reach=0.5),
     Round("Close margins", 30, 0.1, fresh_start=True),
-    Round("Closest margins", 80, 0.02, exact=True),
+    Round("Closest margins", 80, 0.03, exact=True),
 ]
 
 
@@ -70,7 +72,12 @@ class Cascade:
 
     @property
     def closeness(self) -> Tensor:
-        return (self.gap / (self.clean_gap - self.gap).clamp(min=1e-30)).nan_to_num(0)
+        gap, drop = (
+            x.view(-1, len(self.batch.labels)) for x in (self.gap, self.clean_gap - self.gap)
+        )
+        # A few steps can miss by bad luck, so a pair is credited with its image's best pair's drop.
+        drop = drop.maximum(drop.gather(0, gap.argmin(0, keepdim=True)))
+        return (gap / drop.clamp(min=1e-30)).nan_to_num(0).flatten()
 
     def closest_pairs(self) -> Tensor:
         """The best pair of each standing image, the closest first."""
@@ -81,7 +88,7 @@ class Cascade:
 
     def choose(self, plan: Round) -> Tensor:
         # A pair that gained much last time may gain as much again.
-        hopeful = ~(self.closeness > plan.closeness + self.gain / 2 * (plan.closeness < torch.inf))
+        hopeful = self.closeness <= plan.closeness + self.gain / 2
         return (hopeful & (self.rank < plan.ranks) & self.best.open(self.image)).nonzero()[:, 0]
 
     def run(self, plan: Round, pairs: Tensor) -> Iterator[float]:
@@ -94,13 +101,14 @@ class Cascade:
                 for done in self._ascend(plan, group):
                     yield (number + done) / len(groups)
 
-    def offer(self, rows: Tensor, images: Tensor) -> None:
-        """Keep each of these candidates that, in float32, is better than its image's best."""
+    def offer(self, rows: Tensor, images: Tensor) -> Tensor:
+        """Keep each candidate that is better than its image's best. Gives their float32 logits."""
         seen = self.exact.evaluate(images, self.batch.labels[rows])
         spent = self.best.found.gradients + self.best.found.queries
         self.best.note(rows, Iterate(0, rows, images, seen), 0, self.exact.draws)
         found = self.best.found
         found.success_at = torch.where(found.success_at == 0, spent + 1, found.success_at)
+        return seen.logits
 
     def _ascend(self, plan: Round, pairs: Tensor) -> Iterator[float]:
         target, rows = self.exact if plan.exact else self.fast, self.image[pairs]
@@ -137,7 +145,12 @@ class Cascade:
         order = order[rows[order].argsort(stable=True)]
         first = torch.ones_like(order, dtype=torch.bool)
         first[1:] = rows[order][1:] != rows[order][:-1]
-        self.offer(rows[order[first]], best.found.adversarial[order[first]])
+        chosen = order[first]
+        logits = self.offer(rows[chosen], best.found.adversarial[chosen])
+        exact = self._gaps(logits, self.batch.labels[rows[chosen]], self.targets[pairs[chosen]])
+        error = ((exact - best.margin[chosen]).abs() / drop[chosen]).nanmedian()
+        if error > _TOLERATED_ROUNDING and not self.exact.randomized:
+            self.fast = self.exact
 
     def _gaps(self, logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
         true, rival = (torch.maximum(*self.fold.pair(logits, c)) for c in (labels, targets))
