@@ -19,7 +19,8 @@ FRAME_GAPS = """() => new Promise((done) => {
     new MutationObserver(() => {
         if (position.textContent === times.text) return;
         times.text = position.textContent;
-        if (times.push(performance.now()) === 90) done(times.slice(3).map((t, n) => t - times[n + 2]));
+        times.push(performance.now());
+        if (times.length === 90) done(times.slice(3).map((time, n) => time - times[n + 2]));
     }).observe(position, { childList: true });
     document.querySelector("[data-action=play]").click();
 })"""

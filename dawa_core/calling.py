@@ -91,10 +91,11 @@ class SafeCall:
     def __init__(
         self, module: nn.Module, fold: Fold, draws: Draws | None, *, private: bool = False
     ) -> None:
+        self._unconverted: nn.Module | None = None
         floats = (tensor for tensor in _tensors(module) if tensor.is_floating_point())
         if any(tensor.dtype != torch.float32 or tensor.is_inference() for tensor in floats):
             with torch.inference_mode(False):
-                module = copy.deepcopy(module).float()
+                self._unconverted, module = module, copy.deepcopy(module).float()
         self.module, self.fold, self.draws = module, fold, draws
         self.device = device_of(module)
         self.private = private
@@ -111,6 +112,9 @@ class SafeCall:
         except (RuntimeError, ValueError, TypeError, AssertionError) as error:
             if is_out_of_memory(error):
                 raise
+            if self._unconverted is not None:  # It may cast its input to its own precision.
+                self.module, self._unconverted = self._unconverted, None
+                return self(images)
             shape, cause = describe_shape(images.shape[1:]), str(error).strip().split("\n")[0]
             raise DawaError(f"The model fails on {shape} images: {cause}") from error
         if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images):

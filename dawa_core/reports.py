@@ -1,7 +1,6 @@
 """The files of a single-image audit: JSON, one offline HTML page, and the adversarial PNG."""
 
 import json
-import math
 import shlex
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -12,20 +11,12 @@ from dawa_core.audit.single import ImageAudit
 from dawa_core.data.images import encode_png
 from dawa_core.explain.audit import attack_rows, remarks, verdict_of
 from dawa_core.templating import amplified, render
+from dawa_core.text import finite_json
 from dawa_core.threat import Threat
 
 FORMAT_VERSION = 1
 
 Overrides = Mapping[str, str | None]
-
-
-def finite_json(value: Any) -> Any:
-    """With null for NaN and infinity, which JSON lacks."""
-    if isinstance(value, dict):
-        return {key: finite_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [finite_json(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def eps_argument(threat: Threat) -> str:

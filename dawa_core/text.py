@@ -1,6 +1,8 @@
-"""Small pieces of wording, and keeping other people's text as text."""
+"""Small pieces of wording and JSON, and keeping other people's text as text."""
 
+import math
 import re
+from typing import Any
 
 
 def markdown_text(text: str) -> str:
@@ -17,3 +19,12 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def finite_json(value: Any) -> Any:
+    """With null for NaN and infinity, which JSON lacks."""
+    if isinstance(value, dict):
+        return {key: finite_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -38,7 +38,7 @@ with status:
 if audit:
     with results:
         show("audit.html", **audit_values(audit))
-        files = audit_files(audit, sample.name, dict(defense.overrides))
+        files = audit_files(audit, sample.name, defense.options)
         with st.container(horizontal=True):
             for name, title in DOWNLOADS.items():
                 st.download_button(

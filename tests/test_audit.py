@@ -152,6 +152,19 @@ def test_a_margin_that_is_still_falling_gets_longer_runs():
     assert "Longer runs" in [stage.name for stage in report.stages]
 
 
+@pytest.mark.parametrize("aid", ["surrogate", "smooth"])
+def test_a_poor_stand_in_does_not_weaken_the_audit(aid):
+    module, subject, holds = linear_case()
+    report = dawa.run_audit(dawa.Defense(module, 2, **{aid: linear(2, seed=5)}), *subject)
+    assert torch.equal(report.robust, holds)
+    assert sum(stage.broken for stage in report.stages) == (~holds).sum()
+
+
+def test_the_sink_finding_counts_points_of_all_the_images():
+    (finding,) = dawa.run_audit(trap(), torch.stack([GREY] * 4), [0, 0, 1, 1]).findings
+    assert "about 50 points" in finding.evidence
+
+
 def test_shuffled_labels_point_to_normalisation_and_class_order(undefended, gallery):
     images, labels = gallery
     (finding,) = dawa.run_audit(undefended, images, (labels + 1) % 10).findings

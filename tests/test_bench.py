@@ -117,6 +117,14 @@ def test_resuming_as_another_run_is_refused(change, named, tmp_path):
     assert outcomes(tmp_path) == before
 
 
+def test_the_same_weights_in_another_network_are_another_run():
+    plan, loaded = toy_run()
+    defense, data = loaded["toy"]
+    defense.module.append(torch.nn.Tanh())
+    other = replace(plan, entrants=[Entrant.of("toy", defense, data)])
+    assert plan.difference(other) == "outputs from the same weights"
+
+
 def test_two_runs_cannot_share_a_folder(tmp_path):
     plan, loaded = toy_run()
     with RunFolder(tmp_path).owned(plan):

@@ -228,6 +228,8 @@ def test_own_checkpoint_and_phone_photo_then_broken_files(visit, gallery, tmp_pa
     expect(page.get_by_text("is on every page, for you alone")).to_be_visible()
     page.get_by_role("link", name="Attack").click()
     expect(own).to_be_visible()
+    page.reload()
+    expect(own).to_be_visible()
     plotted(page, 101)
 
     stranger = visit("?defense=best.safetensors&steps=1")

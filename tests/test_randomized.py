@@ -90,3 +90,13 @@ def test_the_bundled_self_ensemble_falls_to_the_adaptive_attack():
     result = dawa.run_attack(defense, data.images(), data.labels, "pgd", steps=5)
     assert result.clean_accuracy > 0.25
     assert result.robust_accuracy < result.clean_accuracy / 3
+
+
+def test_autoattack_repeats_on_a_randomized_model():
+    defense, images = dawa.Defense(Wrapped(linear(4), before=NOISES["torch"]), 4), random_images(60)
+    subject = defense, images, linear(4)(images).argmax(1), "autoattack"
+    with pytest.warns(dawa.DawaWarning, match="randomized"):
+        first, again = (
+            dawa.run_attack(*subject, version="custom", stages=["apgd-ce"]) for _ in "ab"
+        )
+    assert torch.equal(first.adversarial, again.adversarial)

@@ -4,6 +4,8 @@ from toys import EPS, GREY, Wrapped, trap
 
 import dawa_core as dawa
 from dawa_core import State
+from dawa_core.explain.budget import check_verdict
+from dawa_core.threat import Threat
 
 
 def moved(trade, rival):
@@ -80,3 +82,9 @@ def test_non_finite_logits_are_not_robust():
 def test_mismatched_adversarial_images_are_refused(adversarial, message):
     with pytest.raises(dawa.DawaError, match=message):
         judge(adversarial)
+
+
+def test_an_unclamped_image_is_not_called_too_far():
+    white = torch.ones(1, 2, 2)
+    headline = check_verdict(dawa.verify(trap(), white, 0, white + 0.01), Threat()).headline
+    assert headline == "With values that are not in [0, 1]: 1 of 1 image."

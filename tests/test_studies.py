@@ -14,13 +14,13 @@ from dawa_core.explain.hard_label import contest_verdict
 from dawa_core.explain.sentence import spell_out
 from dawa_core.explain.sink import account, story
 from dawa_core.figures import sink as figures
-from dawa_core.studies.attack import Film, Scene
 from dawa_core.studies.budget import restart_both_ways
 from dawa_core.studies.hard_label import Probe, contest
 from dawa_core.studies.pairs import check_pairs
 from dawa_core.studies.sink import Duel, compare, opening_sample
 from dawa_core.studies.subjects import DefenseRef, Sample, gallery_samples
 from dawa_core.threat import Threat
+from dawa_core.ui.film import Film, Scene
 
 FLAGSHIP, UNDEFENDED = (DefenseRef(n, n) for n in ("cifar10/pgd-at+ducat", "cifar10/undefended"))
 
@@ -155,12 +155,12 @@ def test_uploaded_image_files_are_paired_by_name(gallery, tmp_path):
         return tmp_path / side / name
 
     cat, ship = gallery[0][:2]
-    originals = save("a", "ship.png", ship), save("a", "cat.png", cat)
-    attacked = save("b", "cat.png", cat), save("b", "ship.png", 1 - ship)
+    originals = save("a", "10.png", ship), save("a", "2.png", cat)
+    attacked = save("b", "2.png", cat), save("b", "10.png", 1 - ship)
     arguments = UNDEFENDED, originals, attacked, "cat, ship", Threat(), no_progress
     ((verdict, labels, names),) = check_pairs(*arguments)
     assert (names, labels.tolist(), verdict.in_budget.tolist()) == (
-        ["cat.png", "ship.png"],
+        ["2.png", "10.png"],
         [3, 8],
         [True, False],
     )

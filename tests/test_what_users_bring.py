@@ -208,3 +208,8 @@ def test_out_of_memory_shrinks_the_batch(attack):
     roomy, images, labels = case(linear(3))
     found = run(attack, dawa.Defense(Wrapped(linear(3), before=cramped), 3), images, labels)
     assert torch.equal(found.robust, run(attack, roomy, images, labels).robust)
+
+
+def test_a_half_precision_model_that_casts_its_own_input():
+    defense, images, labels = case(Wrapped(linear(3).half(), before=torch.Tensor.half))
+    assert dawa.run_attack(defense, images, labels, eps=0.3, steps=3).verdict.broken.all()

@@ -147,7 +147,7 @@ class AutoAttackSearch:
         # The untuned model, so that the images are exactly those of a direct call.
         model = SafeCall(defense.module, defense.fold, None, private=True)
         watched = _Watched(model, self.folded, tape)
-        clean = watched.as_seen(defense.logits(batch.originals))
+        clean = watched.as_seen(defense.logits(batch.originals, Draws(self.settings.seed)))
         device = model.device or batch.originals.device
         attack = build_autoattack(watched, self.settings, device, clean.shape[1])
         stages = list(attack.attacks_to_run)

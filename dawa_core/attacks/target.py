@@ -85,9 +85,15 @@ class Target:
         """In the layout that the model takes, so that no iteration has to convert."""
         return images.contiguous(memory_format=self.aimed_at.memory_format)
 
+    def answer(self, images: Tensor) -> Tensor:
+        """One draw of the model's own logits."""
+        return torch.cat(self.batcher.map(lambda rows: self.model(images[rows]), len(images)))
+
     def is_wrong(self, images: Tensor, labels: Tensor) -> Tensor:
         """One label query for each image. A break within rounding does not count."""
-        logits = torch.cat(self.batcher.map(lambda rows: self.model(images[rows]), len(images)))
+        return self._surely_wrong(self.answer(images), labels)
+
+    def _surely_wrong(self, logits: Tensor, labels: Tensor) -> Tensor:
         margin = self.fold.read(logits, labels).margin
         too_close = (margin < 0) & (margin > -_ROUNDING * logits.abs().amax(1))
         return (self.fold.predict(logits) != labels) & ~too_close & margin.isfinite()
@@ -113,7 +119,19 @@ class Target:
             margin = torch.stack(margins).mean(0)
             # Fewer than three draws say too little about their spread to stop on.
             worst = margin + (2 * torch.stack(margins).std(0) if self.draws > 2 else torch.inf)
-        return Evaluation(logits, margin, worst < -self._rounding * logits.abs().amax(1), gradient)
+        broken = worst < -self._rounding * logits.abs().amax(1)
+        if self._smooth is not None and broken.any():
+            broken[broken.clone()] = self.judge(images[broken], labels[broken]).broken
+        return Evaluation(logits, margin, broken, gradient)
+
+    def judge(self, images: Tensor, labels: Tensor) -> Evaluation:
+        """By what the defense really answers, whatever the attack aims at."""
+        if self._smooth is None:
+            return self.evaluate(images, labels)
+        draws = [self.answer(images) for _ in range(self.draws)]
+        margin = torch.stack([self.fold.read(logits, labels).margin for logits in draws]).mean(0)
+        broken = torch.stack([self._surely_wrong(logits, labels) for logits in draws]).all(0)
+        return Evaluation(torch.stack(draws).mean(0), margin, broken, None)
 
     def _pass(self, images: Tensor, loss: RowLoss | None) -> tuple[Tensor, Tensor | None]:
         if loss is None:

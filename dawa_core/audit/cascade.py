@@ -103,7 +103,7 @@ class Cascade:
 
     def offer(self, rows: Tensor, images: Tensor) -> Tensor:
         """Keep each candidate that is better than its image's best. Gives their float32 logits."""
-        seen = self.exact.evaluate(images, self.batch.labels[rows])
+        seen = self.exact.judge(images, self.batch.labels[rows])
         spent = self.best.found.gradients + self.best.found.queries
         self.best.note(rows, Iterate(0, rows, images, seen), 0, self.exact.draws)
         found = self.best.found

@@ -25,6 +25,8 @@ _ORDINARY_SPREADS = (0.05, 50.0)
 class Inspection:
     target: Target
     """The model with its disguises off."""
+    unaided: Target | None
+    """The same without its surrogate or smooth output, if it has one and a gradient of its own."""
     scale: float
     """Its logits' size against the usual, so that α can ignore it."""
     has_gradient: bool
@@ -96,8 +98,13 @@ def inspect(plain: Target) -> Inspection:
     if (module, smooth, surrogate) != (defense.module, defense.smooth, defense.surrogate):
         adapted = Defense(module, defense.num_classes, surrogate=surrogate, smooth=smooth)
         target = Target(adapted, probe, plain.device, plain.seed)
+    unaided = None
+    if (smooth or surrogate) is not None and _flows(_behave(defense, module, probe)[1]):
+        unaided = Target(Defense(module, defense.num_classes), probe, plain.device, plain.seed)
     needs_black_box = bool(watch.count) or not has_gradient
-    return Inspection(target, spread / _USUAL_SPREAD, has_gradient, needs_black_box, findings)
+    return Inspection(
+        target, unaided, spread / _USUAL_SPREAD, has_gradient, needs_black_box, findings
+    )
 
 
 def _behave(defense: Defense, module: nn.Module, probe: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -52,7 +52,7 @@ def audit_job(job: Job, progress: Progress) -> AuditReport:
     search = job.search
     assert isinstance(search, AuditSearch)
     late = (
-        search.sink_finding(result.robust),
+        search.sink_finding(result),
         _non_finite(result.verdict),
         _near_chance(job, result),
     )

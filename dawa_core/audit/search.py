@@ -13,7 +13,7 @@ from dawa_core.attacks import losses
 from dawa_core.attacks.autoattack import AutoAttackSearch
 from dawa_core.attacks.gradient import GradientSearch
 from dawa_core.attacks.rays import RaysSearch
-from dawa_core.attacks.results import Batch, Found, Progress, Search, part_of
+from dawa_core.attacks.results import AttackResult, Batch, Found, Progress, Search, part_of
 from dawa_core.attacks.settings import Settings
 from dawa_core.attacks.target import Target
 from dawa_core.audit.cascade import ROUNDS, Cascade, Round
@@ -67,7 +67,7 @@ class AuditSearch:
         plan: list[Callable[[Cascade, Progress], None]] = []
         if self.inspection.has_gradient:
             plan += [self._look_for_sink, *(partial(self._round, r, None) for r in ROUNDS)]
-            plan += [self._run_on, self._check_gradients]
+            plan += [self._run_on, self._follow_own_gradient, self._check_gradients]
         plan += [self._without_gradients]
         if settings.level == "thorough" and self.inspection.has_gradient:
             plan += [self._thorough]
@@ -115,6 +115,22 @@ class AuditSearch:
                 f"Ran every survivor for up to {steps} more steps at a time"
                 + (", until it settled." if gain <= _STILL_FALLING else ". It is still falling."),
             )
+
+    def _follow_own_gradient(self, cascade: Cascade, progress: Progress) -> None:
+        """A surrogate or a smooth output may be a poorer guide than the model itself."""
+        if (unaided := self.inspection.unaided) is None:
+            return
+
+        def search(batch: Batch, progress: Progress) -> Found:
+            again = Cascade(unaided, unaided, cascade.threat, batch, self.c, cascade.seed)
+            for number, plan in enumerate(ROUNDS):
+                for done in again.run(plan, again.choose(plan)):
+                    progress((number + done) / len(ROUNDS), plan.name)
+            return again.best.found
+
+        rows = cascade.best.open().nonzero()[:, 0]
+        self._offer("The model's own gradient", search, cascade, rows, progress)
+        cascade.best.moved[rows] = True
 
     def _check_gradients(self, cascade: Cascade, progress: Progress) -> None:
         if self.black_box:
@@ -193,18 +209,19 @@ class AuditSearch:
             stage.queries += queries
             stage.seconds += time.perf_counter() - started
 
-    def sink_finding(self, robust: Tensor) -> Finding | None:
+    def sink_finding(self, result: AttackResult) -> Finding | None:
         if self.sink_sample is None:
             return None
         positions, states = self.sink_sample
         sunk, standing = int((states == State.SINK).sum()), int((states <= State.SINK).sum())
         if not sunk:
             return None
-        left = int(robust[positions].sum())
+        left = int(result.robust[positions].sum())
+        points = 100 * result.clean_accuracy * (standing - left) / len(states)
         evidence = (
             f"Of {len(states)} images that are right when clean, a short conventional attack left "
             f"{standing} standing, {sunk} of them in the sink. The audit left {left}, so the "
-            f"conventional figure is {100 * (standing - left) / len(states):.0f} points too high."
+            f"conventional figure is about {points:.0f} points too high."
         )
         if len(states) == 1:
             evidence = "A short conventional attack settled for the dummy of the true class. "

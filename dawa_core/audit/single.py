@@ -18,6 +18,7 @@ from dawa_core.defense import Defense
 from dawa_core.errors import DawaError
 from dawa_core.fold import State
 from dawa_core.referee import verify
+from dawa_core.tensors import as_batch
 from dawa_core.threat import Threat
 
 QUICK_ATTACKS = ("pgd", "cw", "mifpe", "dawa", "dawa-mt")
@@ -87,6 +88,8 @@ def audit_image(
     """Yields the verdict, then a fuller audit after each row. `quick` leaves out the slow rows."""
     settings = make_settings("audit", eps, norm, 100, seed, level=level)
     threat, known = settings.threat, label is not None
+    if len(as_batch(image)) != 1:
+        raise DawaError(f"audit_image takes one image, not {len(image)}. Use run_audit.")
     with own_modes():
         if label is None:  # A randomized model's answer is its commonest.
             label = int(verify(defense, image, 0, image, seed=seed).clean_prediction)

@@ -1,6 +1,5 @@
 """Square (Andriushchenko et al., 2020), which needs scores but no gradient."""
 
-import torch
 from pyautoattack.square import SquareAttack
 from torch import Tensor
 
@@ -25,8 +24,7 @@ def square(target: Target, threat: Threat, batch: Batch, queries: int, progress:
         if calls % 50 == 0:
             progress(min(calls / queries, 1), "Square")
         calls, asked = calls + 1, asked + len(images)
-        parts = target.batcher.map(lambda rows: target.model(images[rows]), len(images))
-        return target.fold.logits(torch.cat(parts))
+        return target.fold.logits(target.answer(images))
 
     attack = SquareAttack(
         scores,

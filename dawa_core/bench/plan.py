@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from dawa_core.attacks.losses import DEFAULT_C
 from dawa_core.attacks.registry import make_settings
 from dawa_core.data.datasets import Dataset
 from dawa_core.defense import Defense
+from dawa_core.draws import Draws
 from dawa_core.errors import DawaError
 from dawa_core.hashes import pixel_hash, weight_hash
 from dawa_core.threat import Threat
@@ -29,6 +31,8 @@ class Entrant:
 
     name: str
     weight_hash: str
+    first_logits: list[float]
+    """Some outputs on the first image. The same weights may sit in another network."""
     class_names: list[str]
     dummy_classes: bool
     data: str
@@ -37,8 +41,13 @@ class Entrant:
 
     @classmethod
     def of(cls, name: str, defense: Defense, data: Dataset) -> "Entrant":
-        defense.logits(data.images(slice(1)))
-        model = weight_hash(defense.module), defense.class_names, defense.has_dummies
+        logits = defense.logits(data.images(slice(1)), Draws("entrant"))[0, :10].nan_to_num(0, 0, 0)
+        model = (
+            weight_hash(defense.module),
+            logits.tolist(),
+            defense.class_names,
+            defense.has_dummies,
+        )
         return cls(name, *model, data.name, image_names(data), data.labels.tolist())
 
     def find_in(self, data: Dataset) -> Dataset:
@@ -113,6 +122,10 @@ class Plan:
             mine, theirs = ([getattr(e, name) for e in plan.entrants] for plan in (self, other))
             if mine != theirs:
                 return what
+        for ours, other_one in zip(self.entrants, other.entrants, strict=True):
+            a, b = np.array(ours.first_logits), np.array(other_one.first_logits)
+            if a.shape != b.shape or np.abs(a - b).max() > 1e-3 * np.abs(a).max():
+                return "outputs from the same weights"
         if self.cells != other.cells:
             return "attacks, ε or c"
         settings = ("steps", "queries", "seed", "chunk", "save_images")

@@ -40,6 +40,7 @@ def attack_chunk(
         job = Job.of(defense, images, labels, settings, device)
         result = audit_job(job, progress) if cell.attack == "audit" else job.run(progress)
     findings = [f"{f.code}: {f.title}" for f in getattr(result, "findings", [])]
+    counts = [f"Images {rows.start} to {rows.stop - 1}: {warning}" for warning in result.warnings]
     verdict = result.verdict
     tensors = {
         "robust": verdict.robust,
@@ -56,7 +57,7 @@ def attack_chunk(
         tensors["self_reported_robust"] = result.details.get("self_reported_robust", verdict.robust)
     outcomes = {name: tensor.numpy() for name, tensor in tensors.items()}
     outcomes["seconds"] = np.array([result.seconds])
-    outcomes["notes"] = np.array([*result.warnings, *findings], dtype=str)
+    outcomes["notes"] = np.array([*counts, *findings], dtype=str)
     kept = {"images": result.adversarial.numpy(), "labels": labels.numpy()}
     return outcomes, kept if plan.save_images else None
 

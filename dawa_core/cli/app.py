@@ -12,7 +12,6 @@ from dawa_core.cli import common
 from dawa_core.data.datasets import load_dataset
 from dawa_core.devices import DEVICE_VARIABLE, choose_device
 from dawa_core.errors import DawaError
-from dawa_core.models.bundled import BUNDLED
 from dawa_core.paths import APP_ROOT
 from dawa_core.ui import STARTUP_VARIABLE
 
@@ -44,10 +43,7 @@ def app(
     offered = []
     # Everything is opened once now, so that a mistake shows here and not on a page.
     for source in defenses or ():
-        defense = common.open_and_tell(source, device, None, given)
-        if defense.input_shape is None:
-            raise DawaError(f"The pages need {defense.name}'s image size. Give --size.")
-        overrides = {} if source in BUNDLED else {k: v for k, v in given.items() if v}
+        defense, overrides = common.open_and_tell(source, device, data[0] if data else None, given)
         offered.append({"name": defense.name, "source": source, "overrides": overrides})
     for source in data or ():
         load_dataset(source, limit=1)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from dawa_core.audit.single import audit_image
+from dawa_core.audit.single import ImageAudit, audit_image
 from dawa_core.cli import common
 from dawa_core.data.images import image_size, read_image
 from dawa_core.data.labels import find_label
@@ -50,7 +50,8 @@ def audit(
     if out and (taken := [name for name in _FILES if (out / name).exists()]):
         raise DawaError(f"{out / taken[0]} exists already. Choose another --out, or delete it.")
     given = common.overrides(normalize, size, classes, activation, shortcut, stem)
-    defense = common.open_and_tell(source, device, data, given)
+    defense, settled = common.open_and_tell(source, device, data, given)
+    settled = {k: common.without_folders(v) for k, v in {"defense": source, **settled}.items()}
     pixels = read_image(image, defense.input_shape or (3, *own_size))
     index = None if label is None else find_label(label, defense.class_names)
     with common.progress_bar() as progress:
@@ -62,13 +63,18 @@ def audit(
             device=device,
             progress=progress,
         )
-    for name, content in audit_files(result, image.name, given).items() if out else ():
-        assert out is not None
-        write_atomically(out / name, content)
-        common.say(f"Wrote {out / name}")
     if as_json:
-        common.print_json(audit_json(result, image.name, given))
-        return
+        common.print_json(audit_json(result, image.name, settled))
+    else:
+        _print(result)
+    # After the verdict, so that a folder that cannot be written does not lose it.
+    if out:
+        for name, content in audit_files(result, image.name, settled).items():
+            write_atomically(out / name, content)
+            common.say(f"Wrote {out / name}")
+
+
+def _print(result: ImageAudit) -> None:
     print(verdict_of(result).plain)
     for remark in remarks(result):
         print(remark)

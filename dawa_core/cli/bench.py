@@ -61,7 +61,7 @@ def bench(
     folder, device = RunFolder(out), own_device(device)
     loaded: dict[str, tuple[Defense, Dataset]] = {}
     for source in dict.fromkeys([*defenses, *(more_defenses or ())]):
-        defense = common.open_and_tell(source, device, data, given)
+        defense, _ = common.open_and_tell(source, device, data, given)
         name = defense.name if defense.name not in loaded else f"{defense.name} ({len(loaded) + 1})"
         loaded[name] = defense, _images_for(name, defense, data, limit, folder, same_images_as)
     entrants = [Entrant.of(name, *pair) for name, pair in loaded.items()]
@@ -69,7 +69,7 @@ def bench(
     budgets: list[str | None] = [*_sweep(eps, "--eps")] or [None]
     cells = make_cells(entrants, names, budgets, _c_values(c), norm)
     provenance = {
-        "command": shlex.join(["dawa", *map(_without_folders, sys.argv[1:])]),
+        "command": shlex.join(["dawa", *map(common.without_folders, sys.argv[1:])]),
         "device": describe_hardware(choose_device(device)),
         "versions": versions(),
     }
@@ -135,9 +135,3 @@ def _c_values(values: list[str] | None) -> list[float]:
         raise DawaError(
             f"Cannot read --c {' '.join(values or ())}. Write 2 or 0.1,2,100."
         ) from None
-
-
-def _without_folders(word: str) -> str:
-    """Run folders get shared, and absolute paths name people and machines."""
-    flag, equals, value = word.rpartition("=") if word.startswith("--") else ("", "", word)
-    return flag + equals + (Path(value).name if Path(value).is_absolute() else value)

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 from rich.console import Console
@@ -14,9 +15,9 @@ from typer import Option
 
 from dawa_core.attacks.results import Progress
 from dawa_core.defense import Defense
+from dawa_core.models.bundled import BUNDLED
 from dawa_core.models.loading import open_defense
-from dawa_core.reports import finite_json
-from dawa_core.text import duration
+from dawa_core.text import duration, finite_json
 
 _CHECKPOINT = "With a checkpoint"
 
@@ -56,12 +57,20 @@ def overrides(*values: str | None) -> dict[str, Any]:
 
 def open_and_tell(
     source: str, device: str | None, data: str | None, given: dict[str, Any]
-) -> Defense:
+) -> tuple[Defense, dict[str, str]]:
+    """The defense, and the overrides that open the very same one without evidence."""
     evidence = None if data == "gallery" else data
     defense, detection = open_defense(source, device=device, data=evidence, **given)
     for line in detection.lines() if detection else ():
         say(line)
-    return defense
+    typed = {name: value for name, value in given.items() if value and source not in BUNDLED}
+    return defense, (detection.overrides if detection else {}) | typed
+
+
+def without_folders(word: str) -> str:
+    """Reports and run folders get shared, and absolute paths name people and machines."""
+    flag, equals, value = word.rpartition("=") if word.startswith("--") else ("", "", word)
+    return flag + equals + (Path(value).name if Path(value).is_absolute() else value)
 
 
 def print_json(value: Any) -> None:

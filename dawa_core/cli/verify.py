@@ -33,7 +33,7 @@ def verify(
     """Referee anybody's adversarial images. Exits with 1 if one is over budget."""
     threat = Threat.of(eps, norm)
     given = common.overrides(normalize, size, classes, activation, shortcut, stem)
-    defense = common.open_and_tell(source, device, data, given)
+    defense, _ = common.open_and_tell(source, device, data, given)
     originals, attacked = load_pairs(
         data, adversarial, class_names=defense.class_names, shape=defense.input_shape, limit=limit
     )

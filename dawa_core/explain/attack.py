@@ -4,7 +4,14 @@ from dataclasses import dataclass
 
 from dawa_core.attacks.results import AttackResult
 from dawa_core.attacks.steps import Step
-from dawa_core.explain.sentence import NOT_A_PROOF, Sentence, name_output, quoted, spell_out
+from dawa_core.explain.sentence import (
+    NOT_A_PROOF,
+    Sentence,
+    name_output,
+    quoted,
+    spell_out,
+    wrong_when_clean,
+)
 from dawa_core.fold import State
 from dawa_core.referee import Verdict
 from dawa_core.text import counted
@@ -17,17 +24,13 @@ class Narrator:
     names: list[str]
     label: int
     threat: Threat
-    clean: Step
 
     @property
     def _true(self) -> str:
         return quoted(self.names, self.label)
 
-    def misclassified(self) -> Sentence:
-        answer = quoted(self.names, self.clean.prediction)
-        detail = (
-            f"The defense calls this {self._true} {answer} with no attack: distance 0, not robust."
-        )
+    def misclassified(self, verdict: Verdict) -> Sentence:
+        detail = f"{wrong_when_clean(verdict, self.label, self.names)} Distance 0, not robust."
         return Sentence(State.BROKEN, "Already misclassified.", detail)
 
     def so_far(self, step: Step) -> Sentence:

@@ -5,7 +5,7 @@ import math
 from dawa_core.attacks.registry import ATTACKS
 from dawa_core.audit.export import allowed_levels
 from dawa_core.audit.single import ImageAudit, Row
-from dawa_core.explain.sentence import NOT_A_PROOF, Sentence, quoted
+from dawa_core.explain.sentence import NOT_A_PROOF, Sentence, quoted, wrong_when_clean
 from dawa_core.fold import State
 from dawa_core.text import duration
 
@@ -17,14 +17,15 @@ def verdict_of(audit: ImageAudit) -> Sentence:
         detail = "The model gave NaN or infinity, so this image counts as neither safe nor broken."
         return Sentence(State.NON_FINITE, "No verdict.", detail)
     if audit.misclassified:
-        answer = quoted(names, int(verdict.clean_prediction))
-        detail = f"With no attack at all, the defense calls this {true} {answer}: distance 0."
+        detail = f"{wrong_when_clean(verdict, audit.label, names)} Its distance is 0."
         return Sentence(State.BROKEN, "Already misclassified.", detail)
     if audit.robust:
         bound = " Only black-box attacks could run." if audit.report.black_box_bound else ""
         detail = f"The defense kept answering {true} within {audit.threat}.{bound} {NOT_A_PROOF}"
         return Sentence(State.TRUE, "No attack succeeded.", detail)
     detail = f"Within {audit.threat}, the defense's answer turns from {true} to {answer}."
+    if answer == true:
+        detail = f"Within {audit.threat}, at most half of the defense's random draws stay right."
     return Sentence(State.BROKEN, "Broken.", detail)
 
 

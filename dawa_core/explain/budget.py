@@ -11,19 +11,21 @@ from dawa_core.threat import NORM_SYMBOLS, Threat
 
 
 def check_verdict(verdict: Verdict, threat: Threat) -> Sentence:
-    over, total = int((~verdict.in_budget).sum()), len(verdict.in_budget)
-    figures = (
+    total, far = counted(len(verdict.distance), "image"), verdict.distance > threat.limit
+    detail = (
         f"Claimed accuracy {verdict.claimed_accuracy:.1%}, refereed {verdict.robust_accuracy:.1%}."
     )
-    if not over:
-        return Sentence(
-            State.TRUE, f"Every one of {counted(total, 'image')} is within {threat}.", figures
+    if verdict.in_budget.all():
+        return Sentence(State.TRUE, f"Every one of {total} is within {threat}.", detail)
+    faults = []
+    if far.any():
+        faults.append(f"Over {threat}: {int(far.sum()):,} of {total}.")
+        detail = (
+            f"The furthest is {threat.format(float(verdict.distance[far].max()))} away. {detail}"
         )
-    furthest = threat.format(float(verdict.distance.nan_to_num(0).max()))
-    headline = (
-        f"{over:,} of {counted(total, 'image')} {'is' if over == 1 else 'are'} over {threat}."
-    )
-    return Sentence(State.OUTSIDE, headline, f"The furthest is {furthest} away. {figures}")
+    if unclamped := int((~verdict.in_budget & ~far).sum()):
+        faults.append(f"With values that are not in [0, 1]: {unclamped:,} of {total}.")
+    return Sentence(State.OUTSIDE, " ".join(faults), detail)
 
 
 def check_rows(

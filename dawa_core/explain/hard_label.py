@@ -21,11 +21,12 @@ def contest_verdict(contest: Contest, probe: Probe) -> Sentence:
         f"The best white-box attack, {ATTACKS[name].title}, leaves {standing} of {total} images "
         f"standing. {rays}."
     )
+    model = "Behind the rounding, this model" if probe.rounded else "This model"
     if left < standing:
         why = " An attack that knows less should never do better: the gradients mislead."
-        return Sentence(State.BROKEN, "This model is falsely robust.", detail + why)
+        return Sentence(State.BROKEN, f"{model} is falsely robust.", detail + why)
     if not standing:
-        return Sentence(State.BROKEN, "This model is not robust, and its gradients say so.", detail)
+        return Sentence(State.BROKEN, f"{model} is not robust, and its gradients say so.", detail)
     return Sentence(State.TRUE, "No sign of masked gradients.", f"{detail} {NOT_A_PROOF}")
 
 

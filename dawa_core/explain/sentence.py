@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dawa_core.fold import Fold, State
+from dawa_core.referee import Verdict
 
 STATE_WORDS = {
     State.TRUE: "true class",
@@ -43,3 +44,10 @@ def spell_out(output: int, names: Sequence[str]) -> str:
 
 
 NOT_A_PROOF = "That is evidence, not a proof: a stronger attack may still succeed."
+
+
+def wrong_when_clean(verdict: Verdict, label: int, names: Sequence[str]) -> str:
+    true, answer = quoted(names, label), int(verdict.clean_prediction)
+    if share := float(verdict.clean_accuracy):
+        return f"With no attack at all, only {share:.0%} of the defense's random draws say {true}."
+    return f"With no attack at all, the defense calls this {true} {quoted(names, answer)}."

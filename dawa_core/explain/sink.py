@@ -1,6 +1,6 @@
 """What the Sink page says about two attacks on one image."""
 
-from dawa_core.explain.sentence import NOT_A_PROOF, Sentence, name_output, quoted
+from dawa_core.explain.sentence import NOT_A_PROOF, Sentence, name_output, quoted, wrong_when_clean
 from dawa_core.fold import State
 from dawa_core.studies.sink import Comparison, Path
 
@@ -19,7 +19,8 @@ def what_happened(path: Path, comparison: Comparison) -> str:
     if path.state == State.NON_FINITE:
         return f"{path.title} met NaN or infinity."
     if not path.result.robust:
-        at = f" at iteration {path.first_claim.iteration}" if path.first_claim else ""
+        breaks = (s for s in path.steps if (s.broken if path.is_autoattack else s.first_success))
+        at = next((f" at iteration {step.iteration}" for step in breaks), "")
         return f"{path.title} really broke it{at}: the answer is now {answer}."
     if _skipped(path, comparison):
         return (
@@ -45,9 +46,8 @@ def story(comparison: Comparison) -> Sentence:
     if clean.state == State.NON_FINITE:
         return Sentence(clean.state, "The model gives NaN or infinity on the clean image.")
     if not paths[0].result.verdict.clean_correct:
-        true = quoted(names, comparison.sample.label)
-        answer = quoted(names, int(paths[0].result.verdict.clean_prediction))
-        detail = f"The defense calls this {true} {answer} with no attack. Pick another image."
+        detail = wrong_when_clean(paths[0].result.verdict, comparison.sample.label, names)
+        detail += " Pick another image."
         return Sentence(
             State.BROKEN, "Already misclassified, so there is nothing to break.", detail
         )

@@ -1,5 +1,6 @@
 """Refereeing uploaded pairs: two arrays, or two sets of image files."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -63,7 +64,12 @@ def _paired(originals: tuple[Path, ...], adversarial: tuple[Path, ...]) -> list[
         adversarial
     ):
         raise DawaError("Give each adversarial image its original's file name, one for each.")
-    return [(path, by_name[path.stem]) for path in sorted(originals, key=lambda path: path.name)]
+    return [(path, by_name[path.stem]) for path in sorted(originals, key=_natural_order)]
+
+
+def _natural_order(path: Path) -> list[str]:
+    """2.png before 10.png, as a file manager lists them."""
+    return [p.zfill(20) if p.isdigit() else p for p in re.split(r"(\d+)", path.name.lower())]
 
 
 def _labels(ref: DefenseRef, images: Tensor, typed: str) -> Tensor:

@@ -17,6 +17,7 @@ from dawa_core.attacks.run import own_modes, run_attack
 from dawa_core.attacks.steps import Step
 from dawa_core.attacks.trace import Trace, trace_attack
 from dawa_core.batching import chunk_size
+from dawa_core.draws import Draws
 from dawa_core.fold import State
 from dawa_core.hashes import seeded_generator
 from dawa_core.studies.subjects import DefenseRef, Sample, gallery_samples, stacked, telling_samples
@@ -124,7 +125,7 @@ class Comparison:
 
 def compare(duel: Duel, sample: Sample, progress: Progress) -> Iterator[Comparison]:
     def begin(attack: str, **more: Any) -> Trace:
-        options = duel.settings(attack) | {"max_steps": _STEPS_PER_STAGE} | more
+        options: dict[str, Any] = duel.settings(attack) | more | {"max_steps": _STEPS_PER_STAGE}
         return trace_attack(duel.defense.open(), sample.image, sample.label, **options)
 
     paths = []
@@ -198,10 +199,10 @@ def map_plane(trace: Trace, paths: list[Path]) -> DecisionMap:
     reach = 1.25 * budget.abs().max().item() or 1.0
     side = max(9, min(45, math.isqrt(_MAP_VALUES // original.numel()))) // 2 * 2 + 1
     axis = torch.linspace(-reach, reach, side)
-    states, outputs = [], []
+    states, outputs, draws = [], [], Draws("map")
     for y in axis:
         row = (original + axis.view(-1, 1, 1, 1) * basis[0] + y * basis[1]).clamp(0, 1)
-        logits = defense.logits(row)
+        logits = defense.logits(row, draws)
         states.append(defense.fold.state(logits, trace.batch.labels.cpu().expand(side)).tolist())
         outputs.append(logits.argmax(1).tolist())
     return DecisionMap(

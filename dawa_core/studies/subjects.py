@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from dawa_core.attacks.run import run_attack
 from dawa_core.data.gallery import gallery_for, load_gallery
 from dawa_core.defense import Defense
+from dawa_core.draws import Draws
 from dawa_core.fold import State
 from dawa_core.hashes import pixel_hash
 from dawa_core.models.bundled import BUNDLED
@@ -32,6 +34,12 @@ class DefenseRef:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.open().input_shape or (3, 32, 32)
+
+    @property
+    def options(self) -> dict[str, str]:
+        """How a command names it, with no folder of this machine."""
+        source = self.source if self.is_bundled else Path(self.source).name
+        return {"defense": source, **dict(self.overrides)}
 
     def open(self) -> Defense:
         """Frozen, and shared by everybody in this process."""
@@ -89,6 +97,6 @@ def telling_samples(ref: DefenseRef) -> list[int]:
         run_attack(defense, images, labels, a, steps=10, eot=3) for a in ("pgd", "dawa")
     )
     broken = aware.verdict.clean_correct & ~aware.robust
-    starts_true = defense.logits(images).argmax(1) == labels
+    starts_true = defense.logits(images, Draws("gallery")).argmax(1) == labels
     merit = 1000 * broken + 100 * (blind.verdict.state == State.SINK) + 50 * starts_true
     return (merit + aware.success_at).argsort(descending=True, stable=True).tolist()

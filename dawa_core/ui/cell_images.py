@@ -14,7 +14,7 @@ from dawa_core.data.images import encode_png
 from dawa_core.errors import DawaError
 from dawa_core.explain.sentence import STATE_WORDS
 from dawa_core.fold import State
-from dawa_core.hashes import pixel_hash
+from dawa_core.hashes import pixel_hash, weight_hash
 from dawa_core.reports import eps_argument
 from dawa_core.studies.subjects import DefenseRef, gallery_samples
 from dawa_core.templating import png_url, tone
@@ -52,15 +52,21 @@ def _find_images(names: list[str], ref: DefenseRef) -> dict[str, Tensor]:
     return found
 
 
+@lru_cache(maxsize=32)
+def _weights_of(ref: DefenseRef) -> str:
+    return weight_hash(ref.open().module)
+
+
 def show_cell(score: Score) -> None:
-    ref, entrant, states = (
-        catalogue.defenses().get(score.cell.defense),
-        score.entrant,
-        score.outcomes["state"],
-    )
-    if ref is None:
-        note(f"Load {score.cell.defense} on the Defenses page to see its images.")
+    entrant, states = score.entrant, score.outcomes["state"]
+    # By its weights: two uploads may share a name, and a run outlives them.
+    offered = catalogue.defenses()
+    likely = [n for n, ref in offered.items() if not ref.is_bundled or n == entrant.name]
+    name = next((n for n in likely if _weights_of(offered[n]) == entrant.weight_hash), None)
+    if name is None:
+        note(f"Load {entrant.name} on the Defenses page to see its images.")
         return
+    ref = offered[name]
     kinds = [STATE_WORDS[State(state)] for state in states]
     kinds = [
         k if ok > 0.5 else "wrong when clean"
@@ -93,6 +99,7 @@ def show_cell(score: Score) -> None:
         "cell-images", choices, lambda row: st.session_state.update(opened=int(row)), wrap=True
     )
     if (row := st.session_state.pop("opened", None)) in rows:
+        view.update(defense=name)
         _open_on_attack_page(score, ref, row, found[entrant.images[row]])
     if len(choices) < len(rows):
         _explain_missing(len(rows) - len(choices), entrant.data, ref)
@@ -104,9 +111,10 @@ def _open_on_attack_page(score: Score, ref: DefenseRef, row: int, image: Tensor)
         view.update(sample=gallery.index(pixel_hash(image)))
     else:
         label = score.entrant.class_names[score.entrant.labels[row]]
-        samples.adopt(f"image-{row}.png", encode_png(image), label)
+        samples.adopt(f"image-{row}.png", encode_png(image))
+        view.update(label=label)
     attack = cell.attack if cell.attack in ATTACKS and uses_the_loop(cell.attack) else "dawa"
-    view.update(defense=cell.defense, attack=attack, norm=cell.norm, c=cell.c, nu=None, target=None)
+    view.update(attack=attack, norm=cell.norm, c=cell.c, nu=None, target=None)
     view.update(
         steps=score.steps, seed=score.seed, **{view.eps_name(cell.norm): eps_argument(cell.threat)}
     )

@@ -116,15 +116,18 @@ def own_models() -> None:
                 on_click="ignore",
             )
             st.button("Remove", key=f"remove-{name}", on_click=_remove, args=(name, file))
-    if uploaded:
-        note(
-            f"Uploads are deleted {visitor.HOURS_KEPT} hours after your last visit, or when the "
-            "server stops."
-        )
+    if visitor.has_uploads():
+        with st.container(horizontal=True, vertical_alignment="center"):
+            st.button("Delete all my uploads", on_click=_remove_all)
+            note(f"They go {visitor.HOURS_KEPT} hours after your last visit, or with the server.")
 
 
 def _remove(name: str, file: Path) -> None:
-    for folder in (file.parent, visitor.folder() / "incoming"):
-        shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(file.parent, ignore_errors=True)
     if view.get("defense") == name:
         view.update(defense=None)
+
+
+def _remove_all() -> None:
+    visitor.remove_uploads()
+    view.update(defense=None, sample=None)

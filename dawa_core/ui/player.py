@@ -9,9 +9,9 @@ import streamlit as st
 
 from dawa_core.errors import DawaError
 from dawa_core.figures.attack import attack_figure
-from dawa_core.studies.attack import Film, Scene
 from dawa_core.templating import render
 from dawa_core.ui.components import figure_json, mount
+from dawa_core.ui.film import Film, Scene
 
 # Ticks queue up behind a slow one, so each does a bounded amount and the browser asks again.
 _SECONDS_PER_TICK = 0.6

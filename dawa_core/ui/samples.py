@@ -1,6 +1,8 @@
 """Choosing the image: a thumbnail from the gallery, or the visitor's own."""
 
 from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
 
 import streamlit as st
 
@@ -12,7 +14,7 @@ from dawa_core.fold import State
 from dawa_core.studies.subjects import DefenseRef, Sample, gallery_samples
 from dawa_core.templating import png_url, tone
 from dawa_core.text import markdown_text
-from dawa_core.ui import view
+from dawa_core.ui import view, visitor
 from dawa_core.ui.components import note, pick_from
 
 OWN = "own"
@@ -20,24 +22,32 @@ Marks = Mapping[str, list[State]]
 """For each attack's title, the state in which it left each gallery image."""
 
 
-def adopt(name: str, content: bytes, label: str | None = None) -> None:
-    """Make this the visitor's own image, and the one that pages show."""
-    st.session_state.own_image = name, content
-    st.session_state.own_fitted = {}
-    view.update(sample=OWN, label=label)
+def adopt(name: str, content: bytes) -> None:
+    """Make this the visitor's own image, and the one that pages show. It survives a reload."""
+    earlier = _own_file()
+    kept = visitor.store_bytes(name, content, "image")
+    if earlier and earlier != kept:
+        earlier.unlink(missing_ok=True)
+        view.update(label=None)
+    view.update(sample=OWN)
+
+
+def _own_file() -> Path | None:
+    return next(visitor.folder().glob("image/*/[!.]*"), None)
+
+
+# A phone photo takes a while to decode. A stored file's path is named for its content.
+_fitted = lru_cache(maxsize=32)(read_image)
 
 
 def _own_sample(ref: DefenseRef) -> Sample | None:
-    if "own_image" not in st.session_state:
+    if (file := _own_file()) is None:
         return None
-    (name, content), fitted = st.session_state.own_image, st.session_state.own_fitted
-    if ref.shape not in fitted:  # A phone photo takes a while to decode.
-        fitted[ref.shape] = read_image(content, ref.shape, name)
     try:
         label = find_label(view.get("label") or "", ref.open().class_names)
     except DawaError:
         label = None
-    return Sample.of(ref, name, fitted[ref.shape], label)
+    return Sample.of(ref, file.name, _fitted(file, ref.shape), label)
 
 
 def upload_button(ref: DefenseRef) -> None:
@@ -45,9 +55,8 @@ def upload_button(ref: DefenseRef) -> None:
         st.session_state.image_error = None
         if upload := st.session_state["image-upload"]:
             try:
-                fitted = read_image(upload.getvalue(), ref.shape, upload.name)
+                read_image(upload.getvalue(), ref.shape, upload.name)
                 adopt(upload.name, upload.getvalue())
-                st.session_state.own_fitted[ref.shape] = fitted
             except DawaError as error:
                 st.session_state.image_error = str(error)
 
@@ -66,6 +75,9 @@ def upload_button(ref: DefenseRef) -> None:
 def chosen(ref: DefenseRef, default: int = 0) -> Sample:
     gallery, wanted = gallery_samples(ref), view.get("sample")
     own = _own_sample(ref) if wanted == OWN else None
+    if wanted == OWN and own is None:
+        st.toast("That link's image is not here. Uploads are private, and expire.")
+        view.update(sample=None)
     return own or {str(n): s for n, s in enumerate(gallery)}.get(wanted or "", gallery[default])
 
 

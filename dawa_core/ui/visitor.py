@@ -17,6 +17,7 @@ from dawa_core.files import write_atomically
 from dawa_core.ui.guard import VISITOR_COOKIE, is_shared, is_visitor_id, upload_cap_mb
 
 HOURS_KEPT = 2
+_KINDS = ("incoming", "defenses", "data", "image")
 _FILES_IN_QUOTA = 4
 _SHARED_TOTAL_BYTES = 16 * 1024**3
 
@@ -47,12 +48,24 @@ def store(upload: UploadedFile, kind: str) -> Path:
     """The upload as a file, in a folder of its own that is named for its content."""
     known: dict[str, Path] = st.session_state.setdefault("stored", {})
     if upload.file_id not in known or not known[upload.file_id].exists():
-        content = upload.getvalue()
-        path = folder() / kind / hashlib.sha256(content).hexdigest()[:16] / safe_name(upload.name)
-        _check_room(len(content))
-        write_atomically(path, content)
-        known[upload.file_id] = path
+        known[upload.file_id] = store_bytes(upload.name, upload.getvalue(), kind)
     return known[upload.file_id]
+
+
+def store_bytes(name: str, content: bytes, kind: str) -> Path:
+    path = folder() / kind / hashlib.sha256(content).hexdigest()[:16] / safe_name(name)
+    _check_room(len(content))
+    write_atomically(path, content)
+    return path
+
+
+def has_uploads() -> bool:
+    return any(any((folder() / kind).glob("*")) for kind in _KINDS)
+
+
+def remove_uploads() -> None:
+    for kind in _KINDS:
+        shutil.rmtree(folder() / kind, ignore_errors=True)
 
 
 def _size(path: Path) -> int:

@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from dawa_core.attacks.gradient import TARGETS
 from dawa_core.attacks.registry import ATTACKS
 from dawa_core.attacks.steps import Step
@@ -12,10 +14,10 @@ from dawa_core.errors import DawaError
 from dawa_core.explain.attack import Narrator
 from dawa_core.explain.sentence import Sentence, spell_out
 from dawa_core.fold import State
-from dawa_core.referee import verify
-from dawa_core.reports import finite_json
+from dawa_core.referee import Verdict, verify
 from dawa_core.studies.subjects import DefenseRef, Sample
 from dawa_core.templating import amplified, png_url, tone
+from dawa_core.text import finite_json
 from dawa_core.threat import NORM_SYMBOLS, Threat
 
 MAX_STEPS = 1000
@@ -58,11 +60,12 @@ class Film:
             self.defense.class_names,
             sample.label,
             scene.threat,
-            self.trace.clean,
         )
         self.frames: list[dict[str, Any]] = []
         self.done = False
-        self._verdict = self.narrator.misclassified() if self.trace.clean.broken else None
+        clean = self._referee(sample.image)
+        self._wrong_when_clean = not clean.clean_correct and not clean.non_finite
+        self._verdict = self.narrator.misclassified(clean) if self._wrong_when_clean else None
 
     def setup(self) -> dict[str, Any]:
         scene, draws = self.scene, self.trace.job.target.draws
@@ -95,10 +98,13 @@ class Film:
     def _at_end_of_run(self) -> bool:
         return bool(self.frames) and len(self.frames) % (self.scene.steps + 1) == 0
 
-    def _refereed_break(self, step: Step) -> Sentence | None:
+    def _referee(self, image: Tensor) -> Verdict:
         sample, threat = self.scene.sample, self.scene.threat
-        judged = self.defense, sample.image, sample.label, step.image
-        verdict = verify(*judged, threat.eps, threat.norm, self.scene.seed)
+        judged = self.defense, sample.image, sample.label, image
+        return verify(*judged, threat.eps, threat.norm, self.scene.seed)
+
+    def _refereed_break(self, step: Step) -> Sentence | None:
+        verdict = self._referee(step.image)
         return self.narrator.broken(step.iteration, verdict) if verdict.broken else None
 
     def _finish(self) -> None:
@@ -120,7 +126,7 @@ class Film:
             "at_bound": step.at_bound,
             "state": int(step.state),
             "tone": tone(step.state),
-            "success": step.first_success and not self.trace.clean.broken,
+            "success": step.first_success and not self._wrong_when_clean,
             "image": png_url(step.image),
             "change": png_url(amplified(step.image, scene.sample.image, scene.threat)),
             "bars": list(zip(classes, real, dummy, strict=True)),
