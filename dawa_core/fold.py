@@ -76,6 +76,17 @@ class Fold:
         """The folded logits with the true class struck out."""
         return self.logits(logits).scatter(1, labels[:, None], -torch.inf)
 
+    def likeliest_wrong_classes(self, logits: Tensor, labels: Tensor, count: int) -> Tensor:
+        wrong = self.wrong_logits(logits.nan_to_num(), labels)
+        return wrong.topk(min(count, self.num_classes - 1)).indices
+
+    def likeliest_wrong_outputs(self, logits: Tensor, labels: Tensor, classes: int) -> Tensor:
+        """The same classes' outputs: each class, then its dummy if it has one."""
+        ranked = self.likeliest_wrong_classes(logits, labels, classes)
+        if not self.has_dummies(logits):
+            return ranked
+        return torch.stack([ranked, self.dummy_of(ranked, logits)], 2).flatten(1)
+
     def read(self, logits: Tensor, labels: Tensor) -> Reading:
         return Reading(*self.pair(logits, labels), *self.wrong_logits(logits, labels).max(1))
 

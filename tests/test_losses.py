@@ -46,5 +46,11 @@ def test_without_dummies_dawa_is_mifpe():
     assert losses.dawa(logits, goal).item() == pytest.approx(losses.mifpe(logits, goal).item())
 
 
+def test_the_pair_margin_aims_at_one_output():
+    towards_dummy = losses.Goal(Fold(2), GOAL.labels, torch.tensor([3]))
+    found = losses.pair_margin(torch.tensor([LOGITS]), towards_dummy).item()
+    assert found == pytest.approx(-1 - ALPHA * 3 - (1 - ALPHA) * 1)
+
+
 def test_a_tie_at_the_top_stays_finite():
     assert losses.dawa(torch.tensor([[2.0, 0, 2, -1]]), GOAL).isfinite()

@@ -109,7 +109,8 @@ class GradientSearch:
             targets = self.settings.target[batch.positions.cpu()].to(batch.labels.device)
             runs = [Run("targeted", losses.dawa_targeted, targets)]
         if self.multi_target:
-            ranked = likeliest_wrong_classes(self.target, batch).unbind(1)
+            clean = self.target.evaluate(batch.originals, batch.labels).logits
+            ranked = self.target.fold.likeliest_wrong_classes(clean, batch.labels, TARGETS).T
             runs += [Run(f"target {n}", losses.dawa_targeted, t) for n, t in enumerate(ranked, 1)]
         return runs * (self.settings.restarts or 1)
 
@@ -132,10 +133,3 @@ class GradientSearch:
         found = best.found
         found.details["zero_gradient"] = (found.gradients > 0) & ~best.moved & best.open()
         return found
-
-
-def likeliest_wrong_classes(target: Target, batch: Batch, count: int = TARGETS) -> Tensor:
-    """For each image, the wrong classes with the highest clean folded logits."""
-    clean = target.evaluate(batch.originals, batch.labels).logits.nan_to_num()
-    wrong = target.fold.wrong_logits(clean, batch.labels)
-    return wrong.topk(min(count, target.fold.num_classes - 1)).indices

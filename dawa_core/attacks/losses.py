@@ -69,7 +69,7 @@ def dawa_targeted(logits: Tensor, goal: Goal) -> Tensor:
 
 
 def pair_margin(logits: Tensor, goal: Goal) -> Tensor:
-    """The target's folded logit against the weighted true pair. It ignores the logits' scale."""
+    """One target *output* against the weighted true pair. It ignores the logits' scale."""
     z_true, z_dummy = goal.fold.pair(logits, goal.labels)
-    target = torch.maximum(*goal.fold.pair(logits, goal.targets))
+    target = logits.gather(1, goal.targets[:, None])[:, 0]
     return target - torch.lerp(z_dummy, z_true, true_weight(logits, goal))

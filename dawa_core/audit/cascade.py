@@ -1,7 +1,8 @@
 """The audit's gradient stages: short runs on many (image, target) pairs, long runs on the close.
 
-A pair's *gap* is how far the true class leads that target, and its *drop* is how much of the
-clean gap the attack has closed. Their ratio ignores the logits' scale, and says whether more
+A target is one output: a class and its dummy are reached by different perturbations, so each gets
+its own runs. A pair's *gap* is how far the true class leads its target, and its *drop* is how much
+of the clean gap the attack has closed. Their ratio ignores the logits' scale, and says whether more
 effort can pay. benchmarks/cascade_study.py measures that, and the thresholds come from it.
 """
 
@@ -20,6 +21,7 @@ from dawa_core.batching import chunk_size
 from dawa_core.threat import Threat
 
 TARGETS = 9
+_LEAST_GROUP = 64
 # As a share of the drop. At a tiny ε, bfloat16's rounding would drown what the attack gains.
 _TOLERATED_ROUNDING = 0.02
 
@@ -34,13 +36,13 @@ class Round:
     fresh_start: bool = False
     exact: bool = False
     """In float32, for margins that are within bfloat16's rounding."""
-    ranks: int = 1000
-    """Only each image's likeliest few targets."""
+    ranks: range = range(2 * TARGETS)
+    """Which of each image's targets, the likeliest being 0."""
 
 
 ROUNDS = [
-    Round("Likeliest class", 4, torch.inf, fresh_start=True, ranks=1),
-    Round("Every target", 3, torch.inf, fresh_start=True),
+    Round("Likeliest targets", 4, torch.inf, fresh_start=True, ranks=range(2)),
+    Round("Other targets", 3, torch.inf, fresh_start=True, ranks=range(2, 2 * TARGETS)),
     Round("Promising targets", 10, 0.6, reach=0.5),
     Round("Close margins", 30, 0.1, fresh_start=True),
     Round("Closest margins", 80, 0.03, exact=True),
@@ -58,8 +60,7 @@ class Cascade:
         self.best = Best(batch.originals)
         self._rounds_run = 0
         clean = exact.evaluate(batch.originals, batch.labels).logits.nan_to_num()
-        wrong = self.fold.wrong_logits(clean, batch.labels)
-        ranked = wrong.topk(min(TARGETS, self.fold.num_classes - 1)).indices
+        ranked = self.fold.likeliest_wrong_outputs(clean, batch.labels, TARGETS)
         # Pairs lie rank by rank, so that an image's likelier targets are tried first.
         self.targets = ranked.T.flatten()
         self.image = torch.arange(len(clean), device=clean.device).repeat(ranked.shape[1])
@@ -89,12 +90,14 @@ class Cascade:
     def choose(self, plan: Round) -> Tensor:
         # A pair that gained much last time may gain as much again.
         hopeful = self.closeness <= plan.closeness + self.gain / 2
-        return (hopeful & (self.rank < plan.ranks) & self.best.open(self.image)).nonzero()[:, 0]
+        ranked = (self.rank >= plan.ranks.start) & (self.rank < plan.ranks.stop)
+        return (hopeful & ranked & self.best.open(self.image)).nonzero()[:, 0]
 
     def run(self, plan: Round, pairs: Tensor) -> Iterator[float]:
         """Yields the share done."""
         self._rounds_run += 1
-        groups = pairs.split(chunk_size(self.points))
+        size = min(chunk_size(self.points), max(len(self.batch.labels), _LEAST_GROUP))
+        groups = pairs.split(size)
         for number, group in enumerate(groups):
             group = group[self.best.open(self.image[group])]
             if len(group):
@@ -153,5 +156,7 @@ class Cascade:
             self.fast = self.exact
 
     def _gaps(self, logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-        true, rival = (torch.maximum(*self.fold.pair(logits, c)) for c in (labels, targets))
-        return true - rival
+        return (
+            torch.maximum(*self.fold.pair(logits, labels))
+            - logits.gather(1, targets[:, None])[:, 0]
+        )

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from dawa_core.attacks import losses
-from dawa_core.attacks.gradient import likeliest_wrong_classes
 from dawa_core.attacks.loop import Ascent
 from dawa_core.attacks.run import Job
 from dawa_core.audit.search import AuditSearch
@@ -46,9 +45,8 @@ def exportable(job: Job, search: AuditSearch, adversarial: Tensor) -> Tensor | N
     # Rounding undid the break, so attack on, within the levels that a file can hold.
     inner = Threat("Linf", allowed_levels(threat.eps) / 255) if threat.norm == "Linf" else threat
     target = search.exact
-    reached = target.fold.read(target.evaluate(start, batch.labels).logits, batch.labels)
-    others = likeliest_wrong_classes(target, batch, _TARGETS).unbind(1)
-    for targets in (reached.runner_up_class, *others):
+    reached = target.evaluate(start, batch.labels).logits
+    for targets in target.fold.likeliest_wrong_outputs(reached, batch.labels, _TARGETS).T:
         goal = losses.Goal(target.fold, batch.labels, targets, search.c)
         loop = (target, inner, originals, inner.project(start, originals), goal)
         for iterate in Ascent(*loop, losses.pair_margin, _STEPS):

@@ -26,6 +26,8 @@ from dawa_core.text import counted
 
 LEVELS = ("standard", "thorough")
 RAYS_QUERIES = 10_000
+# α's c. With DAWA's 2, the search settles visibly short of where a class and its dummy tie.
+_SHARPNESS = 6.0
 _SINK_IMAGES, _SINK_STEPS = 64, 10
 _CHECKED_SURVIVORS, _CHECK_QUERIES = 8, 100
 # Long runs on a model with honest gradients gain about 1% of the drop.
@@ -52,7 +54,7 @@ class AuditSearch:
         self.plain, self.settings, self.inspection = plain, settings, inspect(plain)
         self.exact = self.inspection.target
         self.fast = self.exact.in_bfloat16() if self.inspection.has_gradient else self.exact
-        self.c = losses.DEFAULT_C / self.inspection.scale
+        self.c = _SHARPNESS / self.inspection.scale
         self.findings = {finding.code: finding for finding in self.inspection.findings}
         self.stages: dict[str, Stage] = {}
         self.black_box = self.inspection.needs_black_box
@@ -162,7 +164,7 @@ class AuditSearch:
             self._offer(name, search, cascade, rows, part_of(progress, number, len(searches)))
 
     def _thorough(self, cascade: Cascade, progress: Progress) -> None:
-        settings = replace(self.settings, c=self.c)
+        settings = replace(self.settings, c=losses.DEFAULT_C / self.inspection.scale)
         searches: dict[str, Search] = {
             "DAWAᵐᵗ": GradientSearch(self.exact, settings, losses.dawa, multi_target=True)
         }
