@@ -33,12 +33,13 @@ def compare_attacks(defense, images, labels) -> None:
             batches = zip(images.split(size), labels.split(size), strict=True)
             return torch.cat([attack(x, y, steps) for x, y in batches]).cpu()
 
-        # Each peer gets the batch size that suits it best, and frozen weights.
+        # Each peer gets frozen weights, and runs a second time at the batch size that suits it.
         run(64, 1)
-        size = min((32, 64, 128, 250, 500), key=lambda n: timed(lambda: run(n, 3))[1])
-        adversarial, seconds = timed(lambda size=size: run(size, STEPS))
-        left = dawa.verify(defense, images, labels, adversarial).robust_accuracy
-        timings[f"{name}, batches of {size}"] = seconds, STEPS * len(images), left
+        best = min((32, 64, 128, 250), key=lambda n: timed(lambda: run(n, 3))[1])
+        for size in dict.fromkeys((len(images), best)):
+            adversarial, seconds = timed(lambda size=size: run(size, STEPS))
+            left = dawa.verify(defense, images, labels, adversarial).robust_accuracy
+            timings[f"{name}, batches of {size}"] = seconds, STEPS * len(images), left
     fastest = min(seconds for seconds, _, _ in timings.values())
     for name, attack, options in (
         ("Our PGD, no early stop", "pgd", {"early_stop": False}),

@@ -80,9 +80,9 @@ class Threat:
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """The step of length 1 that gains most along the gradient."""
-        gradient = gradient.nan_to_num()
         if self.norm == "Linf":
-            return gradient.sign_()
+            return gradient.sign()  # 0 for NaN.
+        gradient = gradient.nan_to_num()
         # Scaled first, since the squares of a saturated model's gradient underflow.
         gradient = gradient / gradient.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-37)
         return gradient / self._length(gradient).clamp(min=1e-6)

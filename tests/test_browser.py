@@ -72,7 +72,7 @@ def at_iteration(page, number):
 
 def plotted(page, count):
     page.wait_for_function(
-        f"document.querySelector('[data-part=plot]').data?.[1].y.length === {count}"
+        f"document.querySelector('[data-part=plot]')?.data?.[1].y.length === {count}"
     )
     return page.evaluate(PLOTTED)
 
