@@ -256,14 +256,14 @@ class Player {
 
   drawBars(frame) {
     const { names, label, hasDummies, clean } = this.setup;
-    let [low, high] = [0, 1e-9];
+    // Only differences between logits matter, so bars grow from the run's lowest, not from zero.
+    let [low, high] = [Infinity, -Infinity];
     for (const { bars } of [clean, ...this.frames]) {
       for (const [, ...pair] of bars) [low, high] = [Math.min(low, ...pair), Math.max(high, ...pair)];
     }
-    const percent = (size) => `${(100 * size) / (high - low)}%`;
     const bar = (value, output, className) => {
       const made = element("i", { className, title: `output ${output}: ${value?.toFixed(2)}` });
-      Object.assign(made.style, { marginLeft: percent(Math.min(value, 0) - low), width: percent(Math.abs(value)) });
+      made.style.width = `${2 + (98 * (value - low)) / (high - low || 1)}%`;
       if (output === frame.output) made.dataset.top = `◂ ${output}`;
       return made;
     };

@@ -36,9 +36,9 @@ def attack_figure(threat: Threat, steps: int, has_dummies: bool) -> go.Figure:
         showlegend=False,
         margin={"l": 44, "r": 46, "t": 0, "b": 26},
         xaxis={"anchor": "y5", "range": [-1, steps], "zeroline": False, "automargin": False},
-        yaxis={"domain": [0.555, 0.935], "automargin": False, "nticks": 6},
+        yaxis={"domain": [0.555 if has_dummies else 0.42, 0.935], "automargin": False, "nticks": 6},
         yaxis2={
-            "domain": [0.33, 0.47],
+            "domain": [0.33, 0.47 if has_dummies else 0.335],
             "range": [-0.12, 1.12],
             "tickvals": [0, 1],
             "visible": has_dummies,
