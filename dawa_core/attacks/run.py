@@ -103,6 +103,8 @@ class Job:
         count = -(-len(rows) // chunk_size(self.images)) if chunked else min(1, len(rows))
         for number, chunk in enumerate(rows.tensor_split(count) if count else ()):
             found.absorb(self.search(self.batch(chunk), part_of(progress, number, count)), chunk)
+        for chunk in getattr(self.search, "revisits", list)() if count else ():
+            found.absorb(self.search(self.batch(chunk), lambda _, name: progress(1, name)), chunk)
         progress(1, "Refereeing")
         return self.judge(found)
 

@@ -46,7 +46,7 @@ class Stage:
 
 
 class AuditSearch:
-    """Inspects the model once. What one batch reveals applies to the later ones too."""
+    """Inspects the model once. What one batch reveals about its gradients applies to all."""
 
     def __init__(self, plain: Target, settings: Settings) -> None:
         if settings.level not in LEVELS:
@@ -58,6 +58,8 @@ class AuditSearch:
         self.findings = {finding.code: finding for finding in self.inspection.findings}
         self.stages: dict[str, Stage] = {}
         self.black_box = self.inspection.needs_black_box
+        self._spared: list[Tensor] = []
+        """The places of each batch's survivors, while the gradients seemed sound."""
         self.sink_sample: tuple[Tensor, Tensor] | None = None
         """Some images' places, and the states in which a conventional attack left them."""
 
@@ -76,7 +78,13 @@ class AuditSearch:
         for number, stage in enumerate(plan):
             if cascade.best.open().any():
                 stage(cascade, part_of(progress, number, len(plan)))
+        if not self.black_box:
+            self._spared.append(batch.positions[cascade.best.open().to(batch.positions.device)])
         return cascade.best.found
+
+    def revisits(self) -> list[Tensor]:
+        """Earlier batches' survivors, if a later batch showed that the gradients mislead."""
+        return [rows for rows in self._spared if len(rows)] if self.black_box else []
 
     def _round(
         self, plan: Round, pairs: Tensor | None, cascade: Cascade, progress: Progress
