@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 _CIFAR_VALUES = 3 * 32 * 32
 # A CPU is fastest while a batch's activations stay in its cache; a GPU wants all it can get.
-_BATCH_IMAGES = {"cpu": 64, "mps": 256, "cuda": 1024}
+_BATCH_IMAGES = {"cpu": 128, "mps": 256, "cuda": 1024}
 _CHUNK_IMAGES = 500
 
 
