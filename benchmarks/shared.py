@@ -3,14 +3,14 @@
 import argparse
 import time
 
-from dawa_core.allocator import keep_freed_memory
+from dawa_core.allocator import tune_memory
 from dawa_core.bench.tables import markdown_table
 from dawa_core.data.datasets import load_dataset
 from dawa_core.devices import choose_device, describe_hardware
 
 
 def parser(description: str, images: int) -> argparse.ArgumentParser:
-    keep_freed_memory()  # As the dawa command does. It speeds up our peers too.
+    tune_memory()  # As the dawa command does. It speeds up our peers too.
     made = argparse.ArgumentParser(description=description)
     made.add_argument("--data", default="data", help="The folder with cifar10[0]-test.npz.")
     made.add_argument("--images", type=int, default=images)

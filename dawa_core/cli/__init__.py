@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from dawa_core.allocator import keep_freed_memory
+from dawa_core.allocator import tune_memory
 from dawa_core.cli.app import app
 from dawa_core.cli.audit import audit
 from dawa_core.cli.bench import bench
@@ -27,7 +27,7 @@ for command in (app, audit, bench, verify, train):
 
 
 def main() -> None:
-    keep_freed_memory()
+    tune_memory()
     warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
     try:
         status = commands(sys.argv[1:] or ["--help"], prog_name="dawa", standalone_mode=False)

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from dawa_core.allocator import keep_freed_memory
+from dawa_core.allocator import tune_memory
 from dawa_core.errors import DawaError
 
 CANCEL = "cancel"
@@ -25,7 +25,7 @@ class _Cancelled(BaseException):
 
 def share_the_machine() -> None:
     """Processes that each spin on every core slow one another down many times over."""
-    keep_freed_memory()
+    tune_memory()
     torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 2) // 2)))
 
 
