@@ -81,11 +81,7 @@ note(
 )
 if cell:
     with st.container(border=True):
-        part(
-            "title",
-            f"{cell.cell.defense} under {cell.title}",
-            "Click an image to open it on the Attack page.",
-        )
+        part("title", f"{cell.cell.defense} under {cell.title}", "")
         for remark in cell.notes:
             note(remark)
         show_cell(cell)

@@ -43,7 +43,7 @@ def table_1() -> list[list[str]]:
         rows.append([f"`{name}`", *figures(name, PAPER), delta, *figures(name, OURS)[1:]])
         if paper := TABLE_1.get(name):
             values = [*paper.values(), paper["autoattack"] - paper["dawa-mt"]]
-            rows.append(["*published*", *(f"*{value:.1f}*" for value in values), "", ""])
+            rows.append(["*published*", *(f"*{value:.2f}*" for value in values), "", ""])
     return rows
 
 

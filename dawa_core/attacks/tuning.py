@@ -48,7 +48,7 @@ def tune(
             fold_pairs(private, pairs)
             if folding and device.type == "cpu":
                 quicken_stems(private)
-            private.to(memory_format=memory_format)  # type: ignore[call-overload]
+            private.to(memory_format=memory_format)
             call = SafeCall(private, fold, None, private=True)
             found = behaviour(call, probe.to(device).contiguous(memory_format=memory_format))
         except Exception:  # Anybody's module may refuse to be copied or converted, in any way.

@@ -95,6 +95,8 @@ def show_cell(score: Score) -> None:
         for row in rows
         if entrant.images[row] in found
     ]
+    if choices:
+        note("Click an image to open it on the Attack page.")
     pick_from(
         "cell-images", choices, lambda row: st.session_state.update(opened=int(row)), wrap=True
     )
@@ -126,8 +128,7 @@ def _explain_missing(count: int, data: str, ref: DefenseRef) -> None:
     note(
         f"{counted(count, 'image')} of this page cannot be shown: a run keeps outcomes and pixel "
         f"hashes, and no copy of {data} is here. Add one below, or start with dawa app --data "
-        "FILE. "
-        "The recorded run on the gallery needs no download."
+        "FILE. The recorded run on the gallery needs no download."
     )
     cifar = ref.name.partition("/")[0]
     if ref.is_bundled and not is_shared() and st.button(f"Download {cifar} (about 170 MB)"):
