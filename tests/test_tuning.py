@@ -7,7 +7,7 @@ from torch import nn
 from toys import random_images, small_convnet
 
 import dawa_core as dawa
-from dawa_core.attacks.stem import quicken_stems
+from dawa_core.attacks.strided import quicken_strides
 from dawa_core.attacks.target import Target
 
 
@@ -72,12 +72,13 @@ def test_a_model_that_cannot_be_copied_is_used_as_it_is():
 
 
 @pytest.mark.parametrize(
-    ("kernel", "stride", "padding"), [(4, 2, 1), (7, 2, 3), (3, 2, 0), (5, 3, 2)]
+    ("kernel", "stride", "padding"),
+    [(4, 2, 1), (7, 2, 3), (3, 2, 0), (5, 3, 2), (1, 2, 0), (1, 3, 0), (1, 2, 1)],
 )
-def test_a_quickened_stem_gives_the_same_gradient(kernel, stride, padding):
+def test_a_quickened_stride_gives_the_same_gradient(kernel, stride, padding):
     plain = nn.Sequential(nn.Conv2d(3, 5, kernel, stride, padding)).requires_grad_(False)
     quick = copy.deepcopy(plain)
-    quicken_stems(quick)
+    quicken_strides(quick)
     images = random_images(2, (3, 13, 10)).requires_grad_()
     found, expected = (
         torch.autograd.grad(m(images).square().sum(), images)[0] for m in (quick, plain)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dawa_core.attacks.batchnorm import find_foldable_pairs, fold_pairs
-from dawa_core.attacks.stem import quicken_stems
+from dawa_core.attacks.strided import quicken_strides
 from dawa_core.batching import Batcher
 from dawa_core.calling import SafeCall
 from dawa_core.devices import has_fast_bfloat16, true_float32
@@ -47,7 +47,7 @@ def tune(
                 pairs = find_foldable_pairs(private, probe[:1].to(device)) if folding else []
             fold_pairs(private, pairs)
             if folding and device.type == "cpu":
-                quicken_stems(private)
+                quicken_strides(private)
             private.to(memory_format=memory_format)
             call = SafeCall(private, fold, None, private=True)
             found = behaviour(call, probe.to(device).contiguous(memory_format=memory_format))
