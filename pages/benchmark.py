@@ -5,11 +5,11 @@ from functools import partial
 import streamlit as st
 
 from dawa_core.attacks.registry import ATTACKS
-from dawa_core.bench.published import SOURCE, TABLE_1
+from dawa_core.bench.published import TABLE_1
 from dawa_core.bench.recorded import COLLECTIONS, recorded_scores
 from dawa_core.bench.scores import columns_of, lines_of, read_scores
 from dawa_core.bench.tables import EXPORTS
-from dawa_core.explain.benchmark import line_verdict
+from dawa_core.explain.benchmark import line_verdict, not_measured, table_notes
 from dawa_core.figures import benchmark as figures
 from dawa_core.models.bundled import DEFAULT
 from dawa_core.reports import eps_argument
@@ -59,6 +59,10 @@ with bar, st.popover("Export", icon=":material/download:"):
     for name, export in EXPORTS.items():
         st.download_button(name, partial(export, every_line), name, on_click="ignore")
 
+norm = controls.chosen_norm()
+wanted = view.get("defense") or defense, view.get(view.eps_name(norm)) or ""
+if missing := not_measured(line, *wanted, norm):
+    note(missing)
 banner(line_verdict(line))
 
 
@@ -74,13 +78,9 @@ table = render(
     "results.html", lines=lines, columns=usual, published=published, attacks=ATTACKS, chosen=cell
 )
 clickable("results", table, choose_cell)
-note(
-    "Accuracy in %, with its 95% interval. Click a figure to see its images. AutoAttack is "
-    "re-scored with the folded prediction, and Δ is AutoAttack minus DAWAᵐᵗ. "
-    f"Published rows are {SOURCE}; our models are far smaller."
-)
+note(table_notes(lines, published))
 if cell:
-    with st.container(border=True):
+    with st.container(border=True, key="opened-cell"):
         part("title", f"{cell.cell.defense} under {cell.title}", "")
         for remark in cell.notes:
             note(remark)

@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from dawa_core.explain.budget import check_rows, check_verdict, drift_verdict
+from dawa_core.explain.budget import check_rows, check_states, check_verdict, drift_verdict
 from dawa_core.figures import budget as figures
 from dawa_core.studies.budget import STEPS_PER_ROUND, demonstrate
 from dawa_core.studies.pairs import check_pairs
@@ -23,9 +23,25 @@ with controls.row():
 
 sample = samples.chosen(defense, default=telling_samples(defense)[0])
 samples.strip(defense, sample)
-threat, names = controls.valid(chosen_threat), defense.open().class_names
 
 demonstration, own_pairs = st.tabs(["Demonstration of a faulty attack", "Check your own images"])
+
+# Before anything that can fail: an uploader that is not drawn forgets its files.
+with own_pairs:
+    note(
+        "Give two array files (an .npz with images and labels, and an .npz or .npy of adversarial "
+        "images in the same order), or image files whose names match."
+    )
+    sides = [
+        column.file_uploader(title, accept_multiple_files=True, max_upload_size=upload_cap_mb())
+        for column, title in zip(st.columns(2), ("Originals", "Adversarial images"), strict=True)
+    ]
+    typed = st.text_input(
+        "For image files, their true classes in order of file name",
+        placeholder="cat, ship, 3. Left empty, the model's own answers stand in.",
+    )
+
+threat, names = controls.valid(chosen_threat), defense.open().class_names
 
 with demonstration:
     # A large model attacks only the chosen image.
@@ -46,25 +62,13 @@ with demonstration:
             part(
                 "title",
                 "The claim and the referee",
-                f"Accuracy on {counted(len(batch), 'image')}. An image over budget is never "
-                "counted as broken.",
+                f"Accuracy on {counted(len(batch), 'image')}. The referee pulls an image that is "
+                "over budget back into ε, and judges that.",
             )
             plot(figures.accuracy_by_round(shown), "accuracy")
         show("restarts.html", shown=shown, batch=batch, place=place, names=names, threat=threat)
 
 with own_pairs:
-    note(
-        "Give two array files (an .npz with images and labels, and an .npz or .npy of adversarial "
-        "images in the same order), or image files whose names match."
-    )
-    sides = [
-        column.file_uploader(title, accept_multiple_files=True, max_upload_size=upload_cap_mb())
-        for column, title in zip(st.columns(2), ("Originals", "Adversarial images"), strict=True)
-    ]
-    typed = st.text_input(
-        "For image files, their true classes in order of file name",
-        placeholder="cat, ship, 3. Left empty, the model's own answers stand in.",
-    )
     if all(sides):
         originals, attacked = (tuple(visitor.store(f, "incoming") for f in side) for side in sides)
         if checked := tasks.follow(
@@ -72,4 +76,5 @@ with own_pairs:
         ):
             verdict, labels, files = checked
             banner(check_verdict(verdict, threat))
-            part("table", check_rows(verdict, labels, names, threat, files), 2)
+            rows = check_rows(verdict, labels, names, threat, files)
+            part("table", rows, 2, check_states(verdict), 4)

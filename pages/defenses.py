@@ -21,7 +21,7 @@ with overview:
     table = render("defenses.html", lines=lines, chosen=chosen)
     clickable("defenses", table, lambda picked: view.update(defense=picked))
     note(
-        "Accuracy in % on the first 1,000 test images, at L∞ 8/255. Click a name to use it on "
+        "Accuracy in % on 1,000 random test images, at L∞ 8/255. Click a name to use it on "
         "every page."
     )
 

@@ -5,6 +5,7 @@ import streamlit as st
 from dawa_core.explain.hard_label import adbd_remark, contest_verdict, descent_remark
 from dawa_core.figures import hard_label as figures
 from dawa_core.studies.hard_label import Probe, contest, descend
+from dawa_core.studies.subjects import telling_samples
 from dawa_core.ui import controls, samples, tasks, view
 from dawa_core.ui.components import banner, part, plot
 
@@ -21,13 +22,16 @@ with controls.row():
     naive = view.select("Search", "search", SEARCHES, width=145) == "naive"
     samples.upload_button(defense)
     rounded = view.toggle(
-        "Hide the gradient behind rounding", "rounded", view.get("defense") is None
+        "Hide the gradient behind rounding",
+        "rounded",
+        view.get("defense") is None,
+        help="Rounds the input to 16 bits. No answer changes, but every gradient becomes zero.",
     )
     if (defense.name, rounded) != (EXAMPLE, True):
         example = {"defense": EXAMPLE, "rounded": True}
         st.button("Show a falsely robust model", on_click=view.update, kwargs=example)
 
-sample = samples.chosen(defense)
+sample = samples.chosen(defense, default=telling_samples(defense)[0])
 samples.strip(defense, sample)
 probe = Probe(defense, rounded, controls.valid(threat), queries, naive)
 
@@ -58,7 +62,8 @@ if descent and descent.snapshots and descent.radii[-1]:
         "section",
         "The sign pattern as it refines",
         "RayS moves every pixel up or down by the same radius. It flips ever smaller blocks of "
-        "signs, and keeps a flip that brings a wrong label nearer.",
+        "signs, and keeps a flip that brings a wrong label nearer. Each colour channel is "
+        "bright where it moves up.",
     )
     steps = [step for step, _ in descent.snapshots]
     part("pictures", [(signs, f"query {step.iteration:,}") for step, signs in descent.snapshots])

@@ -46,11 +46,26 @@ if seen:
             show("attempt.html", path=path, number=number, facts=account(path, seen))
             plot(figures.logit_trace(path, scale), f"side-{number}")
     with plane:
-        part("title", "The margin plane", "An image is broken only when both margins are negative.")
         if seen.clean.z_dummy is None:
-            note("This model has no dummy logit, so the plane has no second axis and no sink.")
+            part(
+                "title",
+                "No margin plane",
+                "Its second axis is the dummy logit. This model has none.",
+            )
         elif seen.clean.state != State.NON_FINITE:
+            part("title", "The margin plane", "It is broken only when both margins are negative.")
             plot(figures.margin_plane(seen, paths), "plane")
+
+    st.caption(
+        "$z_y$ is the true class's logit and $z_{y+K}$ its dummy's. The runner-up is the best "
+        "logit of any other class. The folded margin is the higher of the two minus the runner-up."
+    )
+    if defense.open().is_randomized(sample.image[None]):
+        note(
+            "This model is randomized. AutoAttack's curves are single draws of its answer, while "
+            "the other attacks' are means of the output that they aim at, so the levels differ. "
+            "AutoAttack has a version for such models, under More."
+        )
 
     if seen.handed_over:
         view.toggle("Hand over to DAWA: go on from where the other attack stopped", "handover")

@@ -239,3 +239,10 @@ def test_the_report_is_offline_and_keeps_names_as_text():
 def test_every_finding_has_its_paragraph_in_the_docs():
     manual = (ROOT / "docs" / "audit.md").read_text(encoding="utf-8")
     assert [code for code in TITLES if f"### `{code}`" not in manual] == []
+
+
+def test_a_row_that_ends_in_the_sink_raises_the_finding(monkeypatch):
+    monkeypatch.setattr(search.AuditSearch, "_look_for_sink", lambda *_: None)
+    first, *_, last = dawa.audit_image(trap(), GREY, 0, quick=True)
+    assert not first.report.findings
+    assert [finding.code for finding in last.report.findings] == ["dummy-sink"]

@@ -170,6 +170,15 @@ def test_a_cancelled_run_resumes_and_keeps_its_images_on_request(tmp_path):
     assert verdict.robust.tolist() == read_scores([folder])[1].outcomes["robust"].tolist()
 
 
+def test_a_run_can_be_cancelled_before_it_has_begun(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.ask_to_cancel()
+    with pytest.raises(dawa.DawaError, match="cancelled"):
+        run_plan(*toy_run(), folder)
+    run_plan(*toy_run(), folder)
+    assert folder.is_complete
+
+
 def test_a_folder_from_a_newer_release_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 99}')
     with pytest.raises(dawa.DawaError, match="Upgrade"):

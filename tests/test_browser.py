@@ -209,7 +209,7 @@ def test_own_checkpoint_and_phone_photo_then_broken_files(visit, gallery, tmp_pa
     page.get_by_role("link", name="Audit").click()
     page.get_by_role("button", name="Your image").click()
     page.locator(".st-key-image-upload input").set_input_files(photo)
-    own = page.locator(".strip [value=own][aria-pressed=true] img")
+    own = page.locator(".strip [value^=own][aria-pressed=true] img")
     shown = Image.open(io.BytesIO(base64.b64decode(own.get_attribute("src").partition(",")[2])))
     expected = upright.crop((0, 500, 3000, 3500)).resize((32, 32))
     assert np.abs(np.asarray(shown, int) - np.asarray(expected, int)).mean() < 2
@@ -256,3 +256,25 @@ def test_a_run_survives_a_reload_and_a_cell_leads_to_an_image(visit):
     source = image.locator("img").get_attribute("src")
     image.click()
     expect(page.locator("[data-part=original]")).to_have_attribute("src", source)
+
+
+def test_uploads_outlive_a_mistyped_budget_and_each_other(visit, gallery, tmp_path):
+    files = [tmp_path / f"{n}.png" for n in range(2)]
+    for file, image in zip(files, gallery[0], strict=False):
+        Image.fromarray(levels(image)).save(file)
+    page = visit("budget?rounds=1")
+    page.get_by_role("tab", name="Check your own images").click()
+    for uploader, file in enumerate(files):
+        page.get_by_role("tabpanel").locator("input[type=file]").nth(uploader).set_input_files(file)
+    for eps, said in (
+        ("8", page.get_by_test_id("stAlert")),
+        ("4/255", page.get_by_text("Over budget")),
+    ):
+        page.get_by_role("textbox", name="Budget ε").fill(eps)
+        page.keyboard.press("Enter")
+        expect(said).to_be_visible()
+
+    page.get_by_role("button", name="Your image").click()
+    for count, file in enumerate(files, 1):
+        page.locator(".st-key-image-upload input").set_input_files(file)
+        expect(page.locator(".strip [value^=own]")).to_have_count(count)

@@ -100,3 +100,15 @@ def test_autoattack_repeats_on_a_randomized_model():
             dawa.run_attack(*subject, version="custom", stages=["apgd-ce"]) for _ in "ab"
         )
     assert torch.equal(first.adversarial, again.adversarial)
+
+
+def test_rays_finds_the_real_boundary_and_not_an_unlucky_draw():
+    def flips_at_a_tenth_or_by_chance(images):
+        wrong = ((images.mean((1, 2, 3)) > 0.6) | (torch.rand(len(images)) < 0.2)).float()
+        return torch.stack([1 - wrong, wrong], 1)
+
+    defense, images = dawa.Defense(flips_at_a_tenth_or_by_chance, 2), torch.full((20, 1, 2, 2), 0.5)
+    result = dawa.run_attack(defense, images, [0] * 20, "rays", queries=300, early_stop=False)
+    distances = result.details["boundary_distance"][result.verdict.clean_correct]
+    assert distances.tolist() == pytest.approx([0.1] * len(distances), abs=2e-3)
+    assert result.queries.max() == 300

@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from toys import EPS, GREY, linear, trap
 
 import dawa_core as dawa
 from dawa_core import State
 from dawa_core.attacks.results import no_progress
+from dawa_core.bench.recorded import measured
 from dawa_core.data.images import encode_png
+from dawa_core.explain.benchmark import not_measured
 from dawa_core.explain.hard_label import contest_verdict
 from dawa_core.explain.sentence import spell_out
 from dawa_core.explain.sink import account, story
@@ -175,3 +179,25 @@ def test_a_film_computes_only_what_is_asked_and_is_bounded():
     assert (len(film.frames), film.done) == (6, True)
     with pytest.raises(dawa.DawaError, match="at most"):
         Film(Scene(**vars(scene) | {"steps": 10**6}))
+
+
+def test_our_own_resizing_is_not_blamed_on_an_attack(tmp_path, gallery):
+    small = (gallery[0][0] * 255).round().byte().permute(1, 2, 0).numpy()
+    large = small.repeat(2, 0).repeat(2, 1)
+    for name, pixels in (("large", large), ("small", small)):
+        Image.fromarray(pixels).save(tmp_path / f"{name}.png")
+        np.savez(tmp_path / f"{name}.npz", images=pixels[None], labels=[3])
+    for kind in ("png", "npz"):
+        files = (tmp_path / f"large.{kind}",), (tmp_path / f"small.{kind}",)
+        with pytest.raises(dawa.DawaError, match="had to be resized"):
+            next(check_pairs(UNDEFENDED, *files, "cat", Threat(eps=1 / 255), no_progress))
+        verdict, *_ = next(check_pairs(UNDEFENDED, *files, "cat", Threat(eps=0.3), no_progress))
+        assert verdict.in_budget.all()
+
+
+def test_the_benchmark_page_says_when_it_shows_something_else():
+    line = measured(FLAGSHIP.name)
+    assert not_measured(line, FLAGSHIP.name, "8/255", "Linf") == ""
+    assert "do not cover mine.pt" in not_measured(line, "mine.pt", "", "Linf")
+    assert "3/255" in not_measured(line, FLAGSHIP.name, "3/255", "Linf")
+    assert "--norm L2" in not_measured(line, FLAGSHIP.name, "", "L2")

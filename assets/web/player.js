@@ -195,7 +195,7 @@ class Player {
         ? "DAWA's weight on the true class. The rest goes to its dummy."
         : "The weight that DAWA would put on the true class. This attack ignores the dummy.";
     const which = setup.names.length > 10 ? "Top logits" : "Logits";
-    parts.barsTitle.textContent = setup.hasDummies ? `${which}: each class above its dummy` : which;
+    parts.barsTitle.textContent = setup.hasDummies ? `${which}, from the lowest: each class above its dummy` : `${which}, from the lowest`;
     for (const part of this.root.querySelectorAll("[data-needs]")) {
       part.hidden = !(part.dataset.needs === "linf" ? linf : setup.hasDummies);
     }
@@ -264,7 +264,7 @@ class Player {
     const bar = (value, output, className) => {
       const made = element("i", { className, title: `output ${output}: ${value?.toFixed(2)}` });
       made.style.width = `${2 + (98 * (value - low)) / (high - low || 1)}%`;
-      if (output === frame.output) made.dataset.top = `◂ ${output}`;
+      if (output === frame.output) made.dataset.top = `◂ ${value?.toFixed(2).replace("-", "−")}`;
       return made;
     };
     this.parts.bars.replaceChildren(
@@ -306,7 +306,7 @@ class Player {
     const ticks = Array.from({ length: Math.floor(this.last / gap) + 1 }, (_, n) => n * gap);
     const layout = structuredClone(figure.layout);
     Object.assign(layout.xaxis, { range: [from, to], tickvals: [this.cleanX, ...ticks], ticktext: ["clean", ...ticks] });
-    layout.yaxis.range = [low - margin, high + margin];
+    layout.yaxis.range = [low - margin, high + 2.5 * margin]; // Room for the success tag.
     await Plotly.react(plot, traces, layout, { staticPlot: true });
     if (first) plot.on("plotly_relayout", (change) => this.adoptZoom(change));
   }

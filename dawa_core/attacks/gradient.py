@@ -80,7 +80,9 @@ class GradientSearch:
                     ascent.keep(best.open(rows[iterate.rows]))
                     progress(
                         iteration / (len(runs) * (ascent.steps + 1)),
-                        f"Run {number + 1} of {len(runs)}",
+                        f"Run {number + 1} of {len(runs)}"
+                        if runs[1:]
+                        else "Following the gradient",
                     )
         return self._conclude(best)
 

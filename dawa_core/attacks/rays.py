@@ -37,7 +37,8 @@ def _blocks(size: int, naive: bool) -> Iterator[slice]:
 class _Ray:
     """One image's search. Radii are L∞ distances."""
 
-    def __init__(self, signs: np.ndarray, naive: bool) -> None:
+    def __init__(self, signs: np.ndarray, naive: bool, draws: int) -> None:
+        self._draws, self._wrong_draws = draws, 0
         self.signs, self.best_signs = signs, signs.copy()
         self.radius, self.queries, self.success_at = math.inf, 0, -1
         self._search = self._questions(naive)
@@ -45,6 +46,10 @@ class _Ray:
 
     def answer(self, wrong: bool, eps: float) -> None:
         self.queries += 1
+        # One unlucky draw would end the search at radius 0, so a wrong label must repeat.
+        self._wrong_draws = (self._wrong_draws + 1) % self._draws if wrong else 0
+        if self._wrong_draws:
+            return
         if wrong and self.asking < self.radius:
             self.radius, self.best_signs[:] = self.asking, self.signs
             if self.radius <= eps and self.success_at < 0:
@@ -73,12 +78,12 @@ class _Ray:
 
 
 def _rounds(
-    oracle: Oracle, batch: Batch, settings: Settings, progress: Progress
+    oracle: Oracle, batch: Batch, settings: Settings, progress: Progress, draws: int
 ) -> Iterator[list[_Ray]]:
     """One query for every unfinished image at a time, whatever step of its search it is at."""
     originals, labels, eps = batch.originals, batch.labels, settings.threat.eps
     signs = np.ones((len(originals), originals[0].numel()), np.float32)
-    rays = [_Ray(row, settings.naive) for row in signs]
+    rays = [_Ray(row, settings.naive, draws) for row in signs]
     yield rays
     rows = list(range(len(rays)))
     good_enough = eps if settings.early_stop else 0
@@ -112,8 +117,10 @@ def _found(originals: Tensor, rays: list[_Ray], eps: float) -> Found:
     return found
 
 
-def _search(oracle: Oracle, batch: Batch, settings: Settings, progress: Progress) -> Found:
-    (rays,) = deque(_rounds(oracle, batch, settings, progress), maxlen=1)
+def _search(
+    oracle: Oracle, batch: Batch, settings: Settings, progress: Progress, draws: int = 1
+) -> Found:
+    (rays,) = deque(_rounds(oracle, batch, settings, progress, draws), maxlen=1)
     return _found(batch.originals, rays, settings.threat.eps)
 
 
@@ -123,17 +130,18 @@ class RaysSearch:
     settings: Settings
 
     def __call__(self, batch: Batch, progress: Progress) -> Found:
-        return _search(self.target.is_wrong, batch, self.settings, progress)
+        return _search(self.target.is_wrong, batch, self.settings, progress, self.target.draws)
 
     def trace(
         self, batch: Batch, subject: Subject, progress: Progress
     ) -> Generator[Step, None, Found]:
         """A step for each query that brought the wrong label nearer; `iteration` is that query."""
-        shown = math.inf
-        for (ray,) in _rounds(self.target.is_wrong, batch, self.settings, progress):
+        shown, target = math.inf, self.target
+        for (ray,) in _rounds(target.is_wrong, batch, self.settings, progress, target.draws):
             if ray.radius < shown:
                 shown, image = ray.radius, _along(batch.originals, [ray], 1)
-                yield subject.describe(ray.queries, "RayS", image, self.target.model(image))
+                logits = target.judge(image, batch.labels).logits
+                yield subject.describe(ray.queries, "RayS", image, logits)
         return _found(batch.originals, [ray], self.settings.threat.eps)
 
 

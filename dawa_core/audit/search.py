@@ -33,6 +33,7 @@ _CHECKED_SURVIVORS, _CHECK_QUERIES = 8, 100
 # Long runs on a model with honest gradients gain about 1% of the drop.
 _STILL_FALLING = 0.05
 _LONGER_STEPS = (100, 200, 400)
+_SINK_ACTION = "Attacked the folded margin, which pushes down a class and its dummy together."
 
 
 @dataclass
@@ -234,7 +235,11 @@ class AuditSearch:
             f"conventional figure is about {points:.0f} points too high."
         )
         if len(states) == 1:
-            evidence = "A short conventional attack settled for the dummy of the true class. "
-            evidence += "The audit found no break either." if left else "The audit broke the image."
-        action = "Attacked the folded margin, which pushes down a class and its dummy together."
-        return Finding("dummy-sink", evidence, action)
+            return one_image_sank("A short conventional attack", held=bool(left))
+        return Finding("dummy-sink", evidence, _SINK_ACTION)
+
+
+def one_image_sank(attack: str, held: bool) -> Finding:
+    outcome = "found no break either" if held else "broke the image"
+    evidence = f"{attack} settled for the dummy of the true class. The audit {outcome}."
+    return Finding("dummy-sink", evidence, _SINK_ACTION)

@@ -13,7 +13,7 @@ from dawa_core.attacks.run import Device, Job, own_modes
 from dawa_core.attacks.settings import Settings
 from dawa_core.audit.export import exportable
 from dawa_core.audit.run import AuditReport, audit_job
-from dawa_core.audit.search import AuditSearch
+from dawa_core.audit.search import AuditSearch, one_image_sank
 from dawa_core.defense import Defense
 from dawa_core.errors import DawaError
 from dawa_core.fold import State
@@ -23,6 +23,7 @@ from dawa_core.threat import Threat
 
 QUICK_ATTACKS = ("pgd", "cw", "mifpe", "dawa", "dawa-mt")
 SLOW_ATTACKS = ("autoattack", "autoattack-folded", "rays")
+_BLIND_TO_THE_DUMMY = ("pgd", "cw", "mifpe", "autoattack")
 _BISECTIONS = 7
 
 
@@ -127,10 +128,19 @@ def audit_image(
             audit = replace(audit, smallest_eps=_smallest_eps(job, audit.robust, watch))
         else:
             row, result = _attack_row(job, name, watch)
-            audit = replace(audit, rows=[*audit.rows, row])
+            audit = replace(audit, rows=[*audit.rows, row], report=_noting_sink(audit.report, row))
             if result and result.verdict.broken and audit.robust:
                 audit = replace(audit, worst=result, exported=exported(result))
         yield audit
+
+
+def _noting_sink(report: AuditReport, row: Row) -> AuditReport:
+    """The audit's own short probe may break an image on which other attacks sink."""
+    sank = row.attack in _BLIND_TO_THE_DUMMY and row.state == State.SINK
+    if not sank or any(finding.code == "dummy-sink" for finding in report.findings):
+        return report
+    finding = one_image_sank(ATTACKS[row.attack].title, held=bool(report.robust))
+    return replace(report, findings=[finding, *report.findings])
 
 
 def _fits(attack: str, job: Job) -> bool:

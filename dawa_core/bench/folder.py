@@ -42,7 +42,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._plan_file, self._whole = path / "run.json", path / "outcomes.npz"
-        self._chunks, self._cancel = path / "chunks", path / "cancel"
+        self._chunks, self._cancel = path / "chunks", path / ".cancel"
 
     @property
     def exists(self) -> bool:
@@ -143,7 +143,7 @@ class RunFolder:
                     "Repeat its command to resume it, or choose another --out."
                 )
             return
-        ours = [*TABLE_FILES, self._whole.name, self._chunks.name, "adversarial", self._cancel.name]
+        ours = [*TABLE_FILES, self._whole.name, self._chunks.name, "adversarial"]
         if taken := [name for name in ours if (self.path / name).exists()]:
             raise DawaError(f"{self.path} has a {taken[0]} that is no run's. Choose another --out.")
         content = json.dumps({"format_version": FORMAT_VERSION, **asdict(plan)})

@@ -8,7 +8,7 @@ from dawa_core.models.bundled import BUNDLED
 from dawa_core.paths import ASSETS
 from dawa_core.threat import Threat
 
-COLLECTIONS = {"test": "the first 1,000 test images", "gallery": "the gallery"}
+COLLECTIONS = {"test": "1,000 test images", "gallery": "the gallery"}
 
 
 def recorded_folders(collection: str) -> list[RunFolder]:
@@ -22,6 +22,6 @@ def recorded_scores(collection: str = "test") -> list[Score]:
 
 
 def measured(name: str) -> Line | None:
-    """What a bundled defense scored on the first 1,000 test images at 8/255."""
+    """What a bundled defense scored on the recorded 1,000 test images at 8/255."""
     lines = lines_of(recorded_scores())
     return next((line for line in lines if (line.defense, line.threat) == (name, Threat())), None)

@@ -12,7 +12,7 @@ _SHOWN = {"clean": "Clean", "pgd": "PGD", "dawa": "DAWA", "audit": "Audit"}
 
 
 def list_defenses(as_json: AsJson = False) -> None:
-    """The bundled defenses, and their accuracy on the first 1,000 test images at 8/255."""
+    """The bundled defenses, and their accuracy on 1,000 random test images at 8/255."""
     entries = [_entry(name) for name in BUNDLED]
     if as_json:
         print_json(entries)

@@ -6,7 +6,7 @@ from typer import Exit, Option
 
 from dawa_core import referee
 from dawa_core.cli import common
-from dawa_core.data.datasets import load_pairs
+from dawa_core.data.pairs import load_pairs
 from dawa_core.explain.budget import check_rows, check_verdict
 from dawa_core.threat import Threat
 
@@ -35,7 +35,12 @@ def verify(
     given = common.overrides(normalize, size, classes, activation, shortcut, stem)
     defense, _ = common.open_and_tell(source, device, data, given)
     originals, attacked = load_pairs(
-        data, adversarial, class_names=defense.class_names, shape=defense.input_shape, limit=limit
+        data,
+        adversarial,
+        class_names=defense.class_names,
+        shape=defense.input_shape,
+        limit=limit,
+        threat=threat,
     )
     images, labels = originals.images(), originals.labels
     verdict = referee.verify(defense, images, labels, attacked, threat.eps, threat.norm, seed)

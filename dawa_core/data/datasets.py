@@ -8,17 +8,15 @@ import torch
 from platformdirs import user_cache_path
 from torch import Tensor
 
-from dawa_core.data.arrays import as_nchw, from_arrays, read_arrays
-from dawa_core.data.folders import image_files, list_folder, pick
+from dawa_core.data.arrays import from_arrays, read_arrays
+from dawa_core.data.folders import list_folder
 from dawa_core.data.gallery import GALLERIES, gallery_for, load_gallery
-from dawa_core.data.images import decode_image, with_channels
 from dawa_core.data.labelled import Dataset, Listing
 from dawa_core.data.labels import find_label, is_index, is_numbered
 from dawa_core.data.sampling import choose
 from dawa_core.errors import DawaError
-from dawa_core.tensors import describe_shape
 
-__all__ = ["DataSource", "Dataset", "list_dataset", "load_dataset", "load_pairs", "read_listing"]
+__all__ = ["DataSource", "Dataset", "list_dataset", "load_dataset", "read_listing", "relabelled"]
 
 DataSource = str | Path | Dataset
 
@@ -36,47 +34,6 @@ def load_dataset(
     `train` picks the split of `cifar10` and `cifar100`, which download on first use.
     """
     return read_listing(list_dataset(source, train, class_names), class_names, shape, limit)
-
-
-def load_pairs(
-    data: DataSource,
-    adversarial: str | Path,
-    *,
-    class_names: Sequence[str] | None = None,
-    shape: Sequence[int] | None = None,
-    limit: int | None = None,
-) -> tuple[Dataset, Tensor]:
-    """The originals, and for each its adversarial image as stored: not resized, rounded or clamped.
-
-    With `limit`, an adversarial array may cover the whole set, or only the images taken.
-    """
-    listing = list_dataset(data, False, class_names)
-    originals = read_listing(listing, class_names, shape, limit)
-    chosen, path = choose(listing.labels, limit), Path(adversarial).expanduser()
-    if path.is_dir():
-        return originals, _paired_files(path, listing, chosen, originals.pixels.shape[1:])
-    if not path.is_file():
-        raise DawaError(f"No adversarial set {str(adversarial)!r}. Give .npz, .npy or a folder.")
-    arrays = read_arrays(path, ["images"])
-    pixels = as_nchw(path.name, arrays["images"])
-    if len(pixels) not in (len(listing.labels), len(originals)):
-        raise DawaError(
-            f"{path.name} has {len(pixels)} images but {listing.name} has {len(listing.labels)}. "
-            "Give one for each original, or use --limit if only the first were attacked."
-        )
-    rows = chosen if len(pixels) == len(listing.labels) else slice(None)
-    if "labels" in arrays:
-        labels = arrays["labels"].ravel().tolist()
-        own = listing.labels if rows is chosen else listing.labels[chosen]
-        # The file may number its classes as the data set does, or as the defense does.
-        renumbered = own if class_names is None else _relabelled(listing, class_names)
-        if labels not in (own.tolist(), renumbered.tolist(), originals.labels.tolist()):
-            raise DawaError(
-                f"{path.name} has other labels than {listing.name}. "
-                "Give the same images in the same order, with their true labels or with none."
-            )
-    _check_size(path.name, pixels.shape[1:], originals.pixels.shape[1:])
-    return originals, _as_floats(pixels[rows])
 
 
 def list_dataset(
@@ -106,13 +63,13 @@ def read_listing(
     shape: Sequence[int] | None,
     limit: int | None,
 ) -> Dataset:
-    labels = listing.labels if class_names is None else _relabelled(listing, class_names)
+    labels = listing.labels if class_names is None else relabelled(listing, class_names)
     chosen = choose(listing.labels, limit)
     names = list(listing.class_names if class_names is None else class_names)
     return Dataset(listing.name, listing.read(chosen, shape), labels[chosen], names)
 
 
-def _relabelled(listing: Listing, class_names: Sequence[str]) -> Tensor:
+def relabelled(listing: Listing, class_names: Sequence[str]) -> Tensor:
     """The set's labels as indices into a defense's classes."""
     own, count = listing.class_names, len(class_names)
     is_folder = listing.files is not None
@@ -160,36 +117,3 @@ def _download_cifar(name: str, train: bool) -> Dataset:
     except (OSError, RuntimeError) as error:
         raise DawaError(f"Cannot download {name} ({error}). Give an .npz file instead.") from error
     return from_arrays(name, cifar.data, np.array(cifar.targets), np.array(cifar.classes))
-
-
-def _paired_files(
-    folder: Path, listing: Listing, chosen: Tensor | slice, shape: Sequence[int]
-) -> Tensor:
-    name = folder.resolve().name
-    if listing.files is None:
-        raise DawaError(
-            f"{name} is a folder, but {listing.name} has no file names to pair it by. "
-            "Give both as folders, or the adversarial images as .npz."
-        )
-    present, images = set(image_files(folder)), []
-    for original in pick(listing.files, chosen):
-        # The adversarial image of a JPEG has to be saved without loss.
-        file = original if original in present else Path(original).with_suffix(".png").as_posix()
-        if file not in present:
-            raise DawaError(f"{name} has no {original}. Give each image its original's name.")
-        image = with_channels(_as_floats(decode_image(folder / file, file))[None], shape[0])
-        _check_size(f"{name}/{file}", image.shape[1:], shape)
-        images.append(image)
-    return torch.cat(images)
-
-
-def _as_floats(pixels: Tensor) -> Tensor:
-    return pixels / 255 if pixels.dtype == torch.uint8 else pixels
-
-
-def _check_size(name: str, found: Sequence[int], shape: Sequence[int]) -> None:
-    if tuple(found) != tuple(shape):
-        raise DawaError(
-            f"{name} is {describe_shape(tuple(found))}, not {describe_shape(tuple(shape))}. "
-            "Resizing would change the attack: give the images as the model sees them."
-        )

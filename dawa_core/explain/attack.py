@@ -17,6 +17,8 @@ from dawa_core.referee import Verdict
 from dawa_core.text import counted
 from dawa_core.threat import NORM_SYMBOLS, Threat
 
+_SURE = "On a randomized model, a success must hold in draw after draw."
+
 
 @dataclass(frozen=True)
 class Narrator:
@@ -24,6 +26,7 @@ class Narrator:
     names: list[str]
     label: int
     threat: Threat
+    randomized: bool
 
     @property
     def _true(self) -> str:
@@ -41,6 +44,9 @@ class Narrator:
         )
         if step.z_dummy is None:
             lead = lead.replace("true pair", "true class", 1)
+        if step.broken and self.randomized:
+            detail = f"The mean of the draws is wrong. {_SURE}"
+            return Sentence(None, f"Iteration {step.iteration}: not surely broken yet.", detail)
         if step.broken:
             return Sentence(None, f"Iteration {step.iteration}: too close to call.", lead)
         if not step.iteration:
@@ -63,7 +69,8 @@ class Narrator:
         return Sentence(
             State.BROKEN,
             f"{who}: {self._true} became {quoted(self.names, int(verdict.prediction))}.",
-            f"{spell_out(int(verdict.output), self.names)} The referee confirms it, at {distance}.",
+            f"{spell_out(int(verdict.output), self.names)} The referee confirms it, at {distance}."
+            + f" {_SURE}" * self.randomized,
         )
 
     def at_end(self, iterations: int, result: AttackResult) -> Sentence:

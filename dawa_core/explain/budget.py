@@ -19,9 +19,10 @@ def check_verdict(verdict: Verdict, threat: Threat) -> Sentence:
         return Sentence(State.TRUE, f"Every one of {total} is within {threat}.", detail)
     faults = []
     if far.any():
-        faults.append(f"Over {threat}: {int(far.sum()):,} of {total}.")
+        faults.append(f"Over budget: {int(far.sum()):,} of {total}.")
         detail = (
-            f"The furthest is {threat.format(float(verdict.distance[far].max()))} away. {detail}"
+            f"The furthest is {threat.format(float(verdict.distance[far].max()))} away, at "
+            f"{threat}. {detail} The referee judges each image once it is pulled back into ε."
         )
     if unclamped := int((~verdict.in_budget & ~far).sum()):
         faults.append(f"With values that are not in [0, 1]: {unclamped:,} of {total}.")
@@ -59,6 +60,10 @@ def check_rows(
             ]
         )
     return rows
+
+
+def check_states(verdict: Verdict) -> list[State]:
+    return [State.TRUE if within else State.OUTSIDE for within in verdict.in_budget]
 
 
 def drift_verdict(shown: Demonstration, threat: Threat) -> Sentence:

@@ -44,16 +44,17 @@ def adbd_remark(contest: Contest, probe: Probe) -> str:
 
 def descent_remark(descent: Descent, probe: Probe, names: list[str]) -> str:
     if not descent.result.verdict.clean_correct:
-        return "It is already misclassified: distance 0."
+        return "It is already misclassified: distance 0. Pick another image."
     if not descent.radii:
         return "No direction that RayS tried changed its label."
     last = descent.snapshots[-1][0]
+    if last.linf <= probe.threat.limit and descent.result.robust:
+        at = probe.threat.format(last.linf)
+        return f"RayS met wrong labels {at} away, but by luck: most fresh draws are right."
     found = (
         f"The nearest wrong label, {quoted(names, last.prediction)}, is "
         f"{probe.threat.format(last.linf)} away"
     )
     if last.linf > probe.threat.limit:
         return f"{found}, outside ε."
-    if descent.result.robust:
-        return f"{found}, but that was a lucky draw: most fresh ones are right."
     return f"{found}. RayS came within ε at query {int(descent.result.success_at):,}."

@@ -50,4 +50,4 @@ def wrong_when_clean(verdict: Verdict, label: int, names: Sequence[str]) -> str:
     true, answer = quoted(names, label), int(verdict.clean_prediction)
     if share := float(verdict.clean_accuracy):
         return f"With no attack at all, only {share:.0%} of the defense's random draws say {true}."
-    return f"With no attack at all, the defense calls this {true} {quoted(names, answer)}."
+    return f"With no attack at all, the defense answers {quoted(names, answer)} instead of {true}."

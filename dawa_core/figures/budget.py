@@ -7,7 +7,11 @@ from dawa_core.studies.budget import Demonstration
 from dawa_core.threat import Threat
 
 _FAULTY, _RIGHT = style.SERIES[:2]
-_ROUNDS_AXIS = {"title": {"text": "round"}, "rangemode": "tozero", "zeroline": False}
+
+
+def _rounds_axis(rounds: list[int]) -> dict[str, object]:
+    ticks = rounds[:: 1 if len(rounds) <= 11 else 5]
+    return {"title": {"text": "round"}, "tickvals": ticks, "rangemode": "tozero", "zeroline": False}
 
 
 def distance_by_round(shown: Demonstration, image: int, threat: Threat) -> go.Figure:
@@ -22,7 +26,7 @@ def distance_by_round(shown: Demonstration, image: int, threat: Threat) -> go.Fi
         traces,
         height=300,
         hovermode="x",
-        xaxis=_ROUNDS_AXIS,
+        xaxis=_rounds_axis(rounds),
         yaxis={"title": {"text": "L∞ from the original, in 1/255"}, "hoverformat": ".1f"},
         shapes=[style.level(255 * threat.eps, "ε")],
     )
@@ -38,7 +42,7 @@ def accuracy_by_round(shown: Demonstration) -> go.Figure:
             [r.verdict.claimed_accuracy for r in shown.drifting],
         ),
         (
-            "Faulty, pulled back into ε",
+            "Faulty, refereed",
             _FAULTY,
             "dot",
             [r.verdict.robust_accuracy for r in shown.drifting],
@@ -53,6 +57,6 @@ def accuracy_by_round(shown: Demonstration) -> go.Figure:
         ],
         height=300,
         hovermode="x",
-        xaxis=_ROUNDS_AXIS,
+        xaxis=_rounds_axis(rounds),
         yaxis={"title": {"text": "accuracy"}, "tickformat": ".0%", "range": [-0.03, 1.03]},
     )

@@ -113,7 +113,8 @@ def _journeys(
     for number, (path, way, end) in enumerate(zip(paths, points, ends, strict=True)):
         colour, kept = style.SERIES[number], len(_up_to_its_end(path))
         way = [p for p, s in zip(way[:kept], path.steps, strict=False) if s.state != State.OUTSIDE]
-        xs, ys = zip(start, *way, strict=True)
+        handed_over = number == 2
+        xs, ys = zip(*(way if handed_over and way else [start, *way]), strict=True)
         width, dots = (1, 3) if len(way) > 30 else (2.5, 6)
         look = {"mode": "lines+markers", "marker": {"size": dots}, "line": {"width": width}}
         traces.append(style.line(xs, ys, path.title, colour, hoverinfo="name", **look))

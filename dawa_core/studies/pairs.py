@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from dawa_core.attacks.results import Progress
-from dawa_core.data.datasets import load_pairs
 from dawa_core.data.images import image_size, read_image
 from dawa_core.data.labels import find_label
+from dawa_core.data.pairs import load_pairs, refuse_if_resized
 from dawa_core.errors import DawaError
 from dawa_core.referee import Verdict, verify
 from dawa_core.studies.subjects import DefenseRef
@@ -34,9 +34,13 @@ def check_pairs(
     if any(arrays):
         if arrays != [True, True]:
             raise DawaError("Give one array file on each side, or image files on both.")
-        fit = defense.class_names, ref.shape
         data, attacked = load_pairs(
-            originals[0], adversarial[0], class_names=fit[0], shape=fit[1], limit=MAX_PAIRS + 1
+            originals[0],
+            adversarial[0],
+            class_names=defense.class_names,
+            shape=ref.shape,
+            limit=MAX_PAIRS + 1,
+            threat=threat,
         )
         images, labels, names = data.images(), data.labels, [str(n) for n in range(len(data))]
     else:
@@ -50,6 +54,9 @@ def check_pairs(
         images, attacked = (
             torch.stack([read_image(p[side], ref.shape) for p in pairs]) for side in (0, 1)
         )
+        for (path, _), distance in zip(pairs, threat.distance(attacked, images), strict=True):
+            if distance > threat.limit:
+                refuse_if_resized(path.name, image_size(path), attacked)
         labels, names = _labels(ref, images, typed_labels), [original.name for original, _ in pairs]
     if len(images) > MAX_PAIRS:
         raise DawaError(f"The page checks at most {MAX_PAIRS:,} pairs. Use dawa verify for more.")

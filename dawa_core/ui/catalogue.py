@@ -14,16 +14,12 @@ def _startup(kind: str) -> list[Any]:
     return json.loads(os.environ.get(STARTUP_VARIABLE, "{}")).get(kind, [])
 
 
-def _uploaded(kind: str) -> list[Path]:
-    return sorted(visitor.folder().glob(f"{kind}/*/[!.]*"), key=lambda path: path.stat().st_mtime)
-
-
 def _unused(name: str, taken: dict[str, Any]) -> str:
     return name if name not in taken else f"{name} ({len(taken) + 1})"
 
 
 def uploaded_defenses() -> list[DefenseRef]:
-    return [DefenseRef(path.name, str(path)) for path in _uploaded("defenses")]
+    return [DefenseRef(path.name, str(path)) for path in visitor.stored("defenses")]
 
 
 def defenses() -> dict[str, DefenseRef]:
@@ -40,6 +36,6 @@ def defenses() -> dict[str, DefenseRef]:
 def datasets() -> dict[str, str]:
     """Each one's name, and its source."""
     offered = {"gallery": "gallery"}
-    for source in [*_startup("data"), *map(str, _uploaded("data"))]:
+    for source in [*_startup("data"), *map(str, visitor.stored("data"))]:
         offered[_unused(Path(source).name, offered)] = source
     return offered

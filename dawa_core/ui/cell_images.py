@@ -96,7 +96,7 @@ def show_cell(score: Score) -> None:
         if entrant.images[row] in found
     ]
     if choices:
-        note("Click an image to open it on the Attack page.")
+        note(f"Click an image to watch {ATTACKS[_attack_to_show(score)].title} attack it.")
     pick_from(
         "cell-images", choices, lambda row: st.session_state.update(opened=int(row)), wrap=True
     )
@@ -107,16 +107,19 @@ def show_cell(score: Score) -> None:
         _explain_missing(len(rows) - len(choices), entrant.data, ref)
 
 
+def _attack_to_show(score: Score) -> str:
+    attack = score.cell.attack
+    return attack if attack in ATTACKS and uses_the_loop(attack) else "dawa"
+
+
 def _open_on_attack_page(score: Score, ref: DefenseRef, row: int, image: Tensor) -> None:
     cell, gallery = score.cell, [sample.pixels for sample in gallery_samples(ref)]
     if pixel_hash(image) in gallery:
         view.update(sample=gallery.index(pixel_hash(image)))
     else:
         label = score.entrant.class_names[score.entrant.labels[row]]
-        samples.adopt(f"image-{row}.png", encode_png(image))
-        view.update(label=label)
-    attack = cell.attack if cell.attack in ATTACKS and uses_the_loop(cell.attack) else "dawa"
-    view.update(attack=attack, norm=cell.norm, c=cell.c, nu=None, target=None)
+        samples.adopt(f"image-{row}.png", encode_png(image), label)
+    view.update(attack=_attack_to_show(score), norm=cell.norm, c=cell.c, nu=None, target=None)
     view.update(
         steps=score.steps, seed=score.seed, **{view.eps_name(cell.norm): eps_argument(cell.threat)}
     )

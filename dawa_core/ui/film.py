@@ -60,6 +60,7 @@ class Film:
             self.defense.class_names,
             sample.label,
             scene.threat,
+            self.trace.job.target.randomized,
         )
         self.frames: list[dict[str, Any]] = []
         self.done = False

@@ -44,7 +44,8 @@ def new_run(current: str) -> None:
         accept_new_options=True,
     )
     with st.container(horizontal=True):
-        data = datasets[st.selectbox("Data set", list(datasets))]
+        newest = len(catalogue.datasets()) - 1 if st.session_state.get("run-data") else 0
+        data = datasets[st.selectbox("Data set", list(datasets), newest)]
         most = SHARED_MAX_IMAGES if is_shared() else None
         limit = st.number_input("Images, at most", 1, most, 100, step=50, width=150)
         seed = st.number_input("Seed", 0, 2**31 - 1, 0, width=90)

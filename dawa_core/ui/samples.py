@@ -17,34 +17,34 @@ from dawa_core.text import markdown_text
 from dawa_core.ui import view, visitor
 from dawa_core.ui.components import note, pick_from
 
-OWN = "own"
+_OWN, _OWN_IN_STRIP = "own-", 3
 Marks = Mapping[str, list[State]]
 """For each attack's title, the state in which it left each gallery image."""
 
 
-def adopt(name: str, content: bytes) -> None:
-    """Make this the visitor's own image, and the one that pages show. It survives a reload."""
-    earlier = _own_file()
-    kept = visitor.store_bytes(name, content, "image")
-    if earlier and earlier != kept:
-        earlier.unlink(missing_ok=True)
-        view.update(label=None)
-    view.update(sample=OWN)
+def adopt(name: str, content: bytes, label: str | None = None) -> None:
+    """Add this to the visitor's own images, as the one that pages show. It survives a reload."""
+    key = _key_of(visitor.store_bytes(name, content, "image"))
+    view.update(sample=key, **({f"{key}-label": label} if label else {}))
 
 
-def _own_file() -> Path | None:
-    return next(visitor.folder().glob("image/*/[!.]*"), None)
+def _key_of(file: Path) -> str:
+    """From its content, so that an old link never shows another image."""
+    return _OWN + file.parent.name[:8]
+
+
+def _own_files() -> dict[str, Path]:
+    """The newest last."""
+    return {_key_of(file): file for file in visitor.stored("image")}
 
 
 # A phone photo takes a while to decode. A stored file's path is named for its content.
 _fitted = lru_cache(maxsize=32)(read_image)
 
 
-def _own_sample(ref: DefenseRef) -> Sample | None:
-    if (file := _own_file()) is None:
-        return None
+def _own_sample(ref: DefenseRef, file: Path) -> Sample:
     try:
-        label = find_label(view.get("label") or "", ref.open().class_names)
+        label = find_label(view.get(f"{_key_of(file)}-label") or "", ref.open().class_names)
     except DawaError:
         label = None
     return Sample.of(ref, file.name, _fitted(file, ref.shape), label)
@@ -67,24 +67,27 @@ def upload_button(ref: DefenseRef) -> None:
         )
         if st.session_state.get("image_error") and st.session_state.get("image-upload"):
             st.error(markdown_text(st.session_state.image_error))
-        labels = {"": "The model's own answer"} | {name: name for name in ref.open().class_names}
-        view.select("Its true class", "label", labels)
+        if (key := view.get("sample")) in _own_files():
+            labels = {"": "The model's own answer"} | {n: n for n in ref.open().class_names}
+            view.select("Its true class", f"{key}-label", labels)
         note(f"It is cropped and resized to {ref.shape[1]} x {ref.shape[2]} before any attack.")
 
 
 def chosen(ref: DefenseRef, default: int = 0) -> Sample:
-    gallery, wanted = gallery_samples(ref), view.get("sample")
-    own = _own_sample(ref) if wanted == OWN else None
-    if wanted == OWN and own is None:
+    gallery, wanted = gallery_samples(ref), view.get("sample") or ""
+    if file := _own_files().get(wanted):
+        return _own_sample(ref, file)
+    if wanted.startswith(_OWN):
         st.toast("That link's image is not here. Uploads are private, and expire.")
         view.update(sample=None)
-    return own or {str(n): s for n, s in enumerate(gallery)}.get(wanted or "", gallery[default])
+    return {str(n): s for n, s in enumerate(gallery)}.get(wanted, gallery[default])
 
 
 def strip(ref: DefenseRef, selected: Sample, marks: Marks | None = None) -> None:
     samples = {str(number): sample for number, sample in enumerate(gallery_samples(ref))}
-    if own := _own_sample(ref):
-        samples[OWN] = own
+    files = _own_files()
+    shown = {*list(files)[-_OWN_IN_STRIP:], view.get("sample")}
+    samples |= {key: _own_sample(ref, file) for key, file in files.items() if key in shown}
     names, choices = ref.open().class_names, []
     for number, (value, sample) in enumerate(samples.items()):
         states = {title: s[number] for title, s in (marks or {}).items() if number < len(s)}
@@ -102,6 +105,6 @@ def strip(ref: DefenseRef, selected: Sample, marks: Marks | None = None) -> None
         )
     pick_from("gallery", choices, lambda value: view.update(sample=value))
     if not selected.label_given:
-        note(
-            f"No label was given, so the model's own answer, “{names[selected.label]}”, stands in."
-        )
+        other = view.get(f"{view.get('sample')}-label")
+        why = f"This defense has no class “{other[:80]}”" if other else "No label was given"
+        note(f"{why}, so the model's own answer, “{names[selected.label]}”, stands in.")

@@ -59,6 +59,11 @@ def store_bytes(name: str, content: bytes, kind: str) -> Path:
     return path
 
 
+def stored(kind: str) -> list[Path]:
+    """The newest last."""
+    return sorted(folder().glob(f"{kind}/*/[!.]*"), key=lambda path: path.stat().st_mtime)
+
+
 def has_uploads() -> bool:
     return any(any((folder() / kind).glob("*")) for kind in _KINDS)
 
