@@ -112,3 +112,14 @@ def test_rays_finds_the_real_boundary_and_not_an_unlucky_draw():
     distances = result.details["boundary_distance"][result.verdict.clean_correct]
     assert distances.tolist() == pytest.approx([0.1] * len(distances), abs=2e-3)
     assert result.queries.max() == 300
+
+
+def test_rays_distance_is_zero_where_most_clean_draws_are_wrong():
+    def mostly_wrong(images):
+        wrong = (torch.rand(len(images)) < 0.7).float()
+        return torch.stack([1 - wrong, wrong], 1)
+
+    result = dawa.run_attack(
+        dawa.Defense(mostly_wrong, 2), random_images(20), [0] * 20, "rays", queries=12
+    )
+    assert result.details["boundary_distance"][~result.verdict.clean_correct].max() == 0

@@ -137,6 +137,10 @@ class Job:
             notes.append(
                 f"zero-gradient: {counted(count, 'image')} held with no gradient. Run the audit."
             )
+        if (radii := found.details.get("boundary_distance")) is not None and self.target.randomized:
+            # RayS waits for a label that is wrong every time. The referee needs only a majority.
+            radii = torch.where(verdict.broken, radii.clamp(max=threat.eps), radii)
+            found.details["boundary_distance"] = radii.masked_fill(~verdict.clean_correct, 0)
         success_at = found.success_at.masked_fill(verdict.robust, -1)
         wrong_when_clean = ~verdict.clean_correct & ~verdict.non_finite
         options = ATTACKS[settings.attack].options if settings.attack in ATTACKS else frozenset()

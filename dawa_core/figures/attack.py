@@ -62,5 +62,5 @@ def attack_figure(threat: Threat, steps: int, has_dummies: bool) -> go.Figure:
             "automargin": False,
         },
         yaxis5={"domain": [0.01, 0.05], "visible": False},
-        shapes=[style.level(eps, "ε", "y3")],
+        shapes=[style.level(eps, "ε", "y3", "top")],
     )

@@ -21,7 +21,11 @@ def radius_by_query(descent: Descent, probe: Probe) -> go.Figure:
     return style.new_figure(
         [curve | {"hovertemplate": "%{y:.2f}/255 at query %{x}<extra></extra>"}],
         height=290,
-        xaxis={"type": "log", "dtick": 1, "title": {"text": "queries"}},
+        xaxis={
+            "type": "log",
+            "tickvals": [m * 10**e for e in range(5) for m in (1, 3)],
+            "title": {"text": "queries"},
+        },
         yaxis={
             "type": "log",
             "range": span,

@@ -124,10 +124,11 @@ def _journeys(
                 [end[0]], [end[1]], f"{path.title} ends", colour, mode="markers", marker=marker
             )
         )
-        flag = style.label(
-            *end, f"<b>{path.title.replace(' after', '<br>after')}</b>", "white", bgcolor=colour
-        )
-        placing = {"ax": 42 if end[0] < middle else -30, "ay": (-30, 30, 62)[number]}
+        name = "handed over" if handed_over else path.title
+        flag = style.label(*end, f"<b>{name}</b>", "white", bgcolor=colour)
+        placing = {"ax": 42 if end[0] < middle else -30, "ay": (-30, 30, 30)[number]}
+        if handed_over:
+            placing["ax"] = -24
         flags.append(
             flag
             | placing

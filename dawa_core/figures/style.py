@@ -65,12 +65,17 @@ def label(x: float, y: float, text: str, colour: str = INK, **more: Any) -> dict
     return {"x": x, "y": y, "text": text, "showarrow": False, "font": {"color": colour}} | more
 
 
-def level(y: float, text: str, yref: str = "y") -> dict[str, Any]:
+def level(y: float, text: str, yref: str = "y", anchor: str = "bottom") -> dict[str, Any]:
     """A dashed line across the plot, such as ε, with its name."""
     return {
         **{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "yref": yref, "y0": y, "y1": y},
         "line": {"color": GREY, "width": 1.5, "dash": "dash"},
-        "label": {"text": text, "textposition": "end", "font": {"size": 13, "color": INK}},
+        "label": {
+            "text": text,
+            "textposition": "end",
+            "yanchor": anchor,
+            "font": {"size": 13, "color": INK},
+        },
     }
 
 
