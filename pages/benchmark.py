@@ -98,5 +98,5 @@ if len(over_eps) > 1:
 columns = [column for _ in panels[::2] for column in st.columns(2)]
 for column, (title, figure) in zip(columns, panels, strict=False):
     with column, st.container(border=True):
-        part("title", title, "" if title.startswith("Figure 3") else defense)
+        part("title", title, "c is how sharply α switches" if "Figure 3" in title else defense)
         plot(figure, title.partition(":")[0])

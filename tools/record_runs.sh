@@ -26,7 +26,7 @@ record cifar10-audit cifar10/{mart,consistency}+ducat --attacks audit
 record cifar100-audit cifar100/{mart,consistency}+ducat cifar100/pgd-at --attacks audit
 record cifar10-undefended cifar10/undefended --attacks pgd,dawa,audit
 record cifar100-self-ensemble cifar100/self-ensemble --attacks pgd,dawa,audit
-record sweep-c cifar10/{pgd-at,mart,consistency}+ducat --attacks dawa --c 0.1,0.5,10,100
+record sweep-c cifar10/{pgd-at,mart,consistency}+ducat --attacks dawa --c 0.1,0.5,1,4,10,100
 record sweep-eps cifar10/pgd-at+ducat --attacks pgd,dawa --eps 2/255,4/255,12/255,16/255
 
 if [[ gallery =~ $only ]]; then
