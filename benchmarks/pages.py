@@ -1,5 +1,6 @@
 """How long a visitor waits on a warm server, in real Chromium."""
 
+import statistics
 import sys
 from pathlib import Path
 
@@ -20,7 +21,7 @@ FRAME_GAPS = """() => new Promise((done) => {
         if (position.textContent === times.text) return;
         times.text = position.textContent;
         times.push(performance.now());
-        if (times.length === 90) done(times.slice(3).map((time, n) => time - times[n + 2]));
+        if (times.text.startsWith("Iteration 100")) done(times.slice(3).map((time, n) => time - times[n + 2]));
     }).observe(position, { childList: true });
     document.querySelector("[data-action=play]").click();
 })"""
@@ -28,43 +29,44 @@ FRAME_GAPS = """() => new Promise((done) => {
 data = load_gallery("cifar10")
 audited = dawa.run_audit(dawa.load_defense("cifar10/pgd-at+ducat"), data.images(), data.labels)
 holds = int(audited.robust.nonzero()[0])
-rows = [["Action", "Wait"]]
+
+
+def visit(page, url: str, seed: int) -> dict[str, float]:
+    """Each visit has its own seed, so only the Sink's opening example is in the server's cache."""
+
+    def wait(name, until, role="button"):
+        control = page.get_by_role(role, name=name, exact=True)
+        control.hover()
+        return timed(lambda: (control.click(), page.wait_for_function(until)))[1]
+
+    def start(query=f"seed={seed}"):
+        page.goto(f"{url}/?{query}")
+        page.wait_for_function(POINTS.format(101))
+
+    start()
+    wait("Reset", POINTS.format(1))
+    waits = {"Attack: Run to end, 100 iterations": wait("Run to end", POINTS.format(101))}
+    wait("Reset", POINTS.format(1))
+    waits["Attack: Play, the longest gap between frames"] = max(page.evaluate(FRAME_GAPS)) / 1000
+    start("")
+    waits["Sink: its opening example, fully drawn"] = wait("Sink", PLOTS.format(5), "link")
+    wait("Attack", POINTS.format(101), "link")
+    start()
+    waits["Sink: with a new seed, fully drawn"] = wait("Sink", PLOTS.format(5), "link")
+    table = PLOTS.format(4) + " && !!document.querySelector('.results')"
+    waits["Benchmark: fully drawn"] = wait("Benchmark", table, "link")
+    start(f"seed={seed}&sample={holds}")
+    verdict = "document.body.textContent.includes('No attack succeeded')"
+    waits["Audit: the verdict on an image that holds"] = wait("Audit", verdict, "link")
+    wait("Attack", POINTS.format(101), "link")  # Leaving a page stops its slower rows.
+    return waits
+
 
 with server() as url, chromium() as browser:
     page = new_visitor(browser)
-
-    def wait(title, action, until):
-        def act():
-            action()
-            page.wait_for_function(until)
-
-        rows.append([title, f"{timed(act)[1]:.2f} s"])
-
-    def click(name, role="button"):
-        return lambda: page.get_by_role(role, name=name, exact=True).click()
-
-    # Warm the server with another seed, so that no result below comes from its cache.
-    for path, plots in (("benchmark", 4), ("sink?seed=1&marks=False", 5)):
-        page.goto(f"{url}/{path}")
-        page.wait_for_function(PLOTS.format(plots))
-    page.goto(f"{url}/?marks=False")
-    page.wait_for_function(POINTS.format(101))
-    wait("Attack: Reset", click("Reset"), POINTS.format(1))
-    wait("Attack: Run to end, 100 iterations", click("Run to end"), POINTS.format(101))
-    click("Reset")()
-    page.wait_for_function(POINTS.format(1))
-    gaps = sorted(page.evaluate(FRAME_GAPS))
-    rows.append(
-        ["Attack: Play, between frames", f"{gaps[len(gaps) // 2]:.0f} ms, at most {gaps[-1]:.0f}"]
-    )
-    wait("Sink: open, fully drawn", click("Sink", "link"), PLOTS.format(5))
-    wait(
-        "Benchmark: open, fully drawn",
-        click("Benchmark", "link"),
-        PLOTS.format(4) + " && !!document.querySelector('.results')",
-    )
-    page.goto(f"{url}/?sample={holds}")
-    page.wait_for_function(POINTS.format(101))
-    verdict = "document.body.innerText.includes('No attack succeeded')"
-    wait("Audit: open, verdict on an image that holds", click("Audit", "link"), verdict)
+    _warm_up, *visits = (visit(page, url, seed) for seed in range(1, 7))
+rows = [["Action", "Median of 5", "Longest"]]
+for action in visits[0]:
+    times = [waits[action] for waits in visits]
+    rows.append([action, f"{statistics.median(times):.2f} s", f"{max(times):.2f} s"])
 report(rows)

@@ -1,6 +1,7 @@
 """100-step attacks beside Foolbox's and torchattacks' PGD, and the cost of a traced step."""
 
 import statistics
+from functools import partial
 
 import foolbox
 import torch
@@ -25,29 +26,40 @@ def peers(defense):
     }
 
 
-def compare_attacks(defense, images, labels) -> None:
-    timings = {}
+def peer_runs(defense, images, labels):
+    """Each peer gets frozen weights, and runs a second time at the batch size that suits it."""
     for name, attack in peers(defense).items():
 
         def run(size, steps, attack=attack):
             batches = zip(images.split(size), labels.split(size), strict=True)
             return torch.cat([attack(x, y, steps) for x, y in batches]).cpu()
 
-        # Each peer gets frozen weights, and runs a second time at the batch size that suits it.
+        def measure(size, run=run):
+            adversarial, seconds = timed(lambda: run(size, STEPS))
+            left = dawa.verify(defense, images, labels, adversarial).robust_accuracy
+            return seconds, STEPS * len(images), left
+
         run(64, 1)
         best = min((32, 64, 128, 250), key=lambda n: timed(lambda: run(n, 3))[1])
         for size in dict.fromkeys((len(images), best)):
-            adversarial, seconds = timed(lambda size=size: run(size, STEPS))
-            left = dawa.verify(defense, images, labels, adversarial).robust_accuracy
-            timings[f"{name}, batches of {size}"] = seconds, STEPS * len(images), left
-    fastest = min(seconds for seconds, _, _ in timings.values())
-    for name, attack, options in (
-        ("Our PGD, no early stop", "pgd", {"early_stop": False}),
-        ("Our PGD", "pgd", {}),
-        ("Our DAWA", "dawa", {}),
-    ):
+            yield f"{name}, batches of {size}", partial(measure, size)
+
+
+def compare_attacks(defense, images, labels, rounds) -> None:
+    def measure(attack, **options):
         result = dawa.run_attack(defense, images, labels, attack, EPS, STEPS, **options)
-        timings[name] = result.seconds, int(result.gradients.sum()), result.robust_accuracy
+        return result.seconds, int(result.gradients.sum()), result.robust_accuracy
+
+    theirs = dict(peer_runs(defense, images, labels))
+    runs = theirs | {
+        "Our PGD, no early stop": partial(measure, "pgd", early_stop=False),
+        "Our PGD": partial(measure, "pgd"),
+        "Our DAWA": partial(measure, "dawa"),
+    }
+    # They take turns, and each keeps its fastest round, since a shared machine's speed drifts.
+    turns = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
+    timings = {name: min(turn[name] for turn in turns) for name in runs}
+    fastest = min(timings[name][0] for name in theirs)
     peer_rate = STEPS * len(images) / fastest
     rows = [["Attack", "Seconds", "Gradients/s", "Per gradient", "End to end", "Survivors"]]
     for name, (seconds, gradients, left) in timings.items():
@@ -85,10 +97,11 @@ def rays_overhead(defense, images, labels) -> None:
 if __name__ == "__main__":
     options = parser(__doc__, images=500)
     options.add_argument("--defense", default="cifar10/pgd-at+ducat")
+    options.add_argument("--rounds", type=int, default=3)
     arguments = options.parse_args()
     loaded = dawa.load_defense(arguments.defense)
     x, y = (part.to(loaded.device) for part in test_images(arguments, arguments.defense))
-    compare_attacks(loaded, x, y)
+    compare_attacks(loaded, x, y, arguments.rounds)
     compare_one_step(loaded, x[0], y[0])
     x, y = (part[:100].to(loaded.device) for part in test_images(arguments, "cifar10/undefended"))
     rays_overhead(dawa.load_defense("cifar10/undefended"), x, y)

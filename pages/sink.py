@@ -6,7 +6,7 @@ from dawa_core.attacks.registry import ATTACKS, uses_the_loop
 from dawa_core.explain.sink import account, hand_over_story, story
 from dawa_core.figures import sink as figures
 from dawa_core.fold import State
-from dawa_core.studies.sink import Duel, compare, gallery_outcomes, opening_sample
+from dawa_core.studies.sink import Duel, compare, gallery_outcomes, hand_over, opening_sample
 from dawa_core.ui import controls, samples, tasks, view
 from dawa_core.ui.components import banner, note, part, plot, show
 
@@ -37,25 +37,12 @@ with status:
 
 if seen:
     banner(story(seen))
-    hand_over = view.get("handover") == "True" and seen.handed_over
-    paths = [*seen.paths, *([hand_over] if hand_over else [])]
     scale = figures.logit_range(seen.paths)
     *sides, plane = st.columns(3, border=True)
     for number, (column, path) in enumerate(zip(sides, seen.paths, strict=True)):
         with column:
             show("attempt.html", path=path, number=number, facts=account(path, seen))
             plot(figures.logit_trace(path, scale), f"side-{number}")
-    with plane:
-        if seen.clean.z_dummy is None:
-            part(
-                "title",
-                "No margin plane",
-                "Its second axis is the dummy logit. This model has none.",
-            )
-        elif seen.clean.state != State.NON_FINITE:
-            part("title", "The margin plane", "It is broken only when both margins are negative.")
-            plot(figures.margin_plane(seen, paths), "plane")
-
     st.caption(
         "$z_y$ is the true class's logit and $z_{y+K}$ its dummy's. The runner-up is the best "
         "logit of any other class. The folded margin is the higher of the two minus the runner-up."
@@ -67,10 +54,25 @@ if seen:
             "AutoAttack has a version for such models, under More."
         )
 
-    if seen.handed_over:
-        view.toggle("Hand over to DAWA: go on from where the other attack stopped", "handover")
-    if hand_over:
-        banner(hand_over_story(hand_over, seen))
+    handed_over = None
+    if seen.stuck and view.toggle(
+        "Hand over to DAWA: go on from where the other attack stopped", "handover"
+    ):
+        handed_over = tasks.follow("hand-over", hand_over, duel, sample, seen.stuck)
+    if handed_over:
+        banner(hand_over_story(handed_over, seen))
+    paths = [*seen.paths, *([handed_over] if handed_over else [])]
+
+    with plane:
+        if seen.clean.z_dummy is None:
+            part(
+                "title",
+                "No margin plane",
+                "Its second axis is the dummy logit. This model has none.",
+            )
+        elif seen.clean.state != State.NON_FINITE:
+            part("title", "The margin plane", "It is broken only when both margins are negative.")
+            plot(figures.margin_plane(seen, paths), "plane")
 
     slice_column, alignment_column = st.columns(2, border=True)
     with slice_column:

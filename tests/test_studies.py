@@ -21,7 +21,7 @@ from dawa_core.figures import sink as figures
 from dawa_core.studies.budget import restart_both_ways
 from dawa_core.studies.hard_label import Probe, contest
 from dawa_core.studies.pairs import check_pairs
-from dawa_core.studies.sink import Duel, compare, opening_sample
+from dawa_core.studies.sink import Duel, compare, hand_over, opening_sample
 from dawa_core.studies.subjects import DefenseRef, Sample, gallery_samples
 from dawa_core.threat import Threat
 from dawa_core.ui.film import Film, Scene
@@ -79,9 +79,10 @@ def test_the_stages_the_hand_over_and_the_cure():
         "Square": None,
     }
     assert account(autoattack, seen)["Real answer"] == "“cat”: still right"
-    assert torch.equal(seen.handed_over.steps[0].image, autoattack.end.image)
-    assert seen.handed_over.state == State.BROKEN
-    assert max(step.linf for step in seen.handed_over.steps) <= EPS + 1e-6
+    (after,) = hand_over(Duel(Given(trap())), seen.sample, seen.stuck, no_progress)
+    assert torch.equal(after.steps[0].image, autoattack.end.image)
+    assert after.state == State.BROKEN
+    assert max(step.linf for step in after.steps) <= EPS + 1e-6
     assert duel(trap(), attacks=("autoattack", "autoattack-folded")).paths[1].state == State.BROKEN
 
 
@@ -115,7 +116,8 @@ def test_the_opening_sample_and_its_decision_map_against_the_model(flagship):
                 int(output), State.BROKEN
             )
             assert (plane.outputs[row][column], plane.states[row][column]) == (output, state)
-    for path, end in zip(seen.paths, plane.ends, strict=False):
+    for path in seen.paths:
+        end = plane.locate(path.end)
         assert torch.allclose(image_at(*end), path.end.image, atol=1e-5)
     for point in plane.budget:
         assert (image_at(*point) - sample.image).abs().max().item() == pytest.approx(EPS, abs=1e-6)

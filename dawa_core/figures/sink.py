@@ -1,5 +1,6 @@
 """The Sink page's figures."""
 
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
@@ -103,16 +104,15 @@ def _upright(x: float, colour: str, dash: str) -> dict[str, Any]:
 
 def _journeys(
     paths: list[Path],
-    points: list[list[tuple[float, float]]],
-    ends: list[tuple[float, float]],
+    locate: Callable[[Step], tuple[float, float]],
     start: tuple[float, float],
     middle: float,
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """Each attack's way from the clean image, and a flag on where it ended."""
     traces, flags = [], []
-    for number, (path, way, end) in enumerate(zip(paths, points, ends, strict=True)):
-        colour, kept = style.SERIES[number], len(_up_to_its_end(path))
-        way = [p for p, s in zip(way[:kept], path.steps, strict=False) if s.state != State.OUTSIDE]
+    for number, path in enumerate(paths):
+        colour, end = style.SERIES[number], locate(path.end)
+        way = [locate(step) for step in _up_to_its_end(path) if step.state != State.OUTSIDE]
         handed_over = number == 2
         xs, ys = zip(*(way if handed_over and way else [start, *way]), strict=True)
         width, dots = (1, 3) if len(way) > 30 else (2.5, 6)
@@ -173,9 +173,7 @@ def margin_plane(comparison: Comparison, paths: list[Path]) -> go.Figure:
         style.label(x, y, text, xanchor=side, align=side, **on_paper)
         for x, y, side, text in corners
     ]
-    ways = [[locate(step) for step in path.steps] for path in paths]
-    ends = [locate(path.end) for path in paths]
-    traces, flags = _journeys(paths, ways, ends, locate(comparison.clean), (left + right) / 2)
+    traces, flags = _journeys(paths, locate, locate(comparison.clean), (left + right) / 2)
     return style.new_figure(
         traces,
         height=400,
@@ -196,14 +194,14 @@ def margin_plane(comparison: Comparison, paths: list[Path]) -> go.Figure:
 
 
 def decision_map(comparison: Comparison, paths: list[Path]) -> go.Figure:
-    found, count = comparison.decision_map, len(paths)
+    found = comparison.decision_map
     said = [[style.plain(name_output(o, comparison.names)) for o in row] for row in found.outputs]
     cells = style.state_cells(
         0.5, x=found.xs, y=found.ys, z=found.states, text=said, hoverinfo="text"
     )
     xs, ys = zip(*found.budget, strict=True)
     outline = style.line(xs, ys, "within ε", "white", line={"dash": "dash"}, hoverinfo="skip")
-    traces, flags = _journeys(paths, found.paths[:count], found.ends[:count], (0, 0), 0)
+    traces, flags = _journeys(paths, found.locate, (0, 0), 0)
     budget = style.label(
         *min(found.budget, key=lambda point: point[1]), "<b>within ε</b>", yshift=-11
     )

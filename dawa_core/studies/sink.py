@@ -19,12 +19,13 @@ from dawa_core.attacks.trace import Trace, trace_attack
 from dawa_core.batching import chunk_size
 from dawa_core.draws import Draws
 from dawa_core.fold import State
-from dawa_core.hashes import seeded_generator
+from dawa_core.hashes import pixel_hash, seeded_generator
 from dawa_core.studies.subjects import DefenseRef, Sample, gallery_samples, stacked, telling_samples
 from dawa_core.threat import Threat
 
 _STEPS_PER_STAGE = 128
-_MAP_VALUES = 45 * 45 * 3 * 32 * 32
+_MAP_SIDE = 39
+_MAP_VALUES = _MAP_SIDE**2 * 3 * 32 * 32
 """Pixel values that the decision map may push through the model."""
 _CANDIDATES = 4
 
@@ -107,8 +108,11 @@ class DecisionMap:
     outputs: list[list[int]]
     budget: list[tuple[float, float]]
     """The outline of the part within ε."""
-    paths: list[list[tuple[float, float]]]
-    ends: list[tuple[float, float]]
+    origin: Tensor
+
+    def locate(self, step: Step) -> tuple[float, float]:
+        x, y = (self.basis * (step.image - self.origin)).sum((1, 2, 3)).tolist()
+        return x, y
 
 
 @dataclass(frozen=True)
@@ -118,32 +122,38 @@ class Comparison:
     threat: Threat
     clean: Step
     paths: list[Path]
-    handed_over: Path | None
-    """DAWA, started from the end point of the first attack that left the image standing."""
     decision_map: DecisionMap
+
+    @property
+    def stuck(self) -> Sample | None:
+        """The end point, by its attack's title, of the first other than DAWA that it withstood."""
+        for path in self.paths if self.threat.norm in ATTACKS["dawa"].norms else ():
+            if path.result.robust and not path.attack.startswith("dawa"):
+                end = path.end.image
+                return replace(self.sample, name=path.title, image=end, pixels=pixel_hash(end))
+        return None
 
 
 def compare(duel: Duel, sample: Sample, progress: Progress) -> Iterator[Comparison]:
-    def begin(attack: str, **more: Any) -> Trace:
-        options: dict[str, Any] = duel.settings(attack) | more | {"max_steps": _STEPS_PER_STAGE}
-        return trace_attack(duel.defense.open(), sample.image, sample.label, **options)
-
     paths = []
     for side, attack in enumerate(duel.attacks):
         watch = part_of(progress, side, 2)
-        trace = begin(attack, progress=watch)
+        trace = _begin(duel, sample, attack, progress=watch)
         paths.append(_follow(trace, ATTACKS[attack].title, watch))
-    stuck = next((p for p in paths if p.result.robust and not p.attack.startswith("dawa")), None)
-    handed_over = None
-    if stuck and duel.threat.norm in ATTACKS["dawa"].norms:
-        title = f"DAWA after {stuck.title}"
-        handed_over = _follow(begin("dawa", start=stuck.end.image), title, part_of(progress, 9, 10))
     progress(1, "Drawing the decision map")
-    shown = [*paths, *filter(None, [handed_over])]
     names = duel.defense.open().class_names
-    yield Comparison(
-        sample, names, duel.threat, trace.clean, paths, handed_over, map_plane(trace, shown)
-    )
+    yield Comparison(sample, names, duel.threat, trace.clean, paths, map_plane(trace, paths))
+
+
+def hand_over(duel: Duel, sample: Sample, stuck: Sample, progress: Progress) -> Iterator[Path]:
+    """DAWA, started from where another attack ended."""
+    trace = _begin(duel, sample, "dawa", start=stuck.image)
+    yield _follow(trace, f"DAWA after {stuck.name}", progress)
+
+
+def _begin(duel: Duel, sample: Sample, attack: str, **more: Any) -> Trace:
+    options: dict[str, Any] = duel.settings(attack) | more | {"max_steps": _STEPS_PER_STAGE}
+    return trace_attack(duel.defense.open(), sample.image, sample.label, **options)
 
 
 def _follow(trace: Trace, title: str, progress: Progress) -> Path:
@@ -186,18 +196,14 @@ def _alignment(trace: Trace, steps: list[Step]) -> list[float | None]:
 def map_plane(trace: Trace, paths: list[Path]) -> DecisionMap:
     """Each cell is one call of the untouched model, on that point clipped to [0, 1]."""
     original, defense, threat = trace.clean.image, trace.job.defense, trace.subject.threat
-    basis = _plane([_furthest(path, original) - original for path in paths[:2]])
-
-    def locate(image: Tensor) -> tuple[float, float]:
-        x, y = (basis * (image - original)).sum((1, 2, 3)).tolist()
-        return x, y
+    basis = _plane([_furthest(path, original) - original for path in paths])
 
     angles = torch.linspace(0, 2 * math.pi, 181)
     around = torch.stack([angles.cos(), angles.sin()], 1)
     lengths = [threat.distance(torch.tensordot(a, basis, 1)[None], 0 * original) for a in around]
     budget = around * (threat.eps / torch.cat(lengths))[:, None]
     reach = 1.25 * budget.abs().max().item() or 1.0
-    side = max(9, min(45, math.isqrt(_MAP_VALUES // original.numel()))) // 2 * 2 + 1
+    side = max(9, min(_MAP_SIDE, math.isqrt(_MAP_VALUES // original.numel()))) // 2 * 2 + 1
     axis = torch.linspace(-reach, reach, side)
     states, outputs, draws = [], [], Draws("map")
     for y in axis:
@@ -208,8 +214,7 @@ def map_plane(trace: Trace, paths: list[Path]) -> DecisionMap:
     return DecisionMap(
         *(basis, axis.tolist(), axis.tolist(), states, outputs),
         budget=[(x, y) for x, y in budget.tolist()],
-        paths=[[locate(step.image) for step in path.steps] for path in paths],
-        ends=[locate(path.end.image) for path in paths],
+        origin=original,
     )
 
 

@@ -14,7 +14,7 @@ from dawa_core.ui.components import figure_json, mount
 from dawa_core.ui.film import Film, Scene
 
 # Ticks queue up behind a slow one, so each does a bounded amount and the browser asks again.
-_SECONDS_PER_TICK = 0.6
+_SECONDS_PER_TICK = 0.8
 
 
 @dataclass
