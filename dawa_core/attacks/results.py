@@ -51,9 +51,12 @@ class Found:
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def nothing_yet(cls, originals: Tensor) -> "Found":
+    def nothing_yet(
+        cls, originals: Tensor, layout: torch.memory_format = torch.preserve_format
+    ) -> "Found":
         zeros = torch.zeros(len(originals), dtype=torch.long, device=originals.device)
-        return cls(originals.clone(), zeros - 1, zeros.clone(), zeros.clone(), zeros.bool())
+        images = originals.clone(memory_format=layout)
+        return cls(images, zeros - 1, zeros.clone(), zeros.clone(), zeros.bool())
 
     def absorb(self, part: "Found", rows: Tensor) -> None:
         """Take over a search's answers for some of the images."""

@@ -95,7 +95,8 @@ class Job:
 
     def nothing_found(self) -> Found:
         precise = torch.promote_types(self.images.dtype, torch.float32)
-        return Found.nothing_yet(self.images.to(precise))
+        # In the layout of the result, which would otherwise be a second copy of every image.
+        return Found.nothing_yet(self.images.to(precise), torch.contiguous_format)
 
     def run(self, progress: Progress) -> AttackResult:
         found, rows = self.nothing_found(), self.attackable().nonzero()[:, 0]

@@ -36,13 +36,15 @@ def start(slot: str, study: Study[T], *arguments: Any) -> Task[T]:
         with _finished_lock:
             task = _finished.get(job) or POOL.submit(study, *arguments)
         _own_tasks()[slot] = task
-    if task.finished and not (task.error or task.cancelled or task.abandoned):
-        with _finished_lock:
-            _finished[job] = task
-            _finished.move_to_end(job)
-            if len(_finished) > _REMEMBERED:
-                _finished.popitem(last=False)
     return task
+
+
+def _remember(task: Task[Any]) -> None:
+    with _finished_lock:
+        _finished[task.job] = task
+        _finished.move_to_end(task.job)
+        if len(_finished) > _REMEMBERED:
+            _finished.popitem(last=False)
 
 
 def follow(slot: str, study: Study[T], *arguments: Any, patience: float = 1.2) -> T | None:
@@ -51,6 +53,8 @@ def follow(slot: str, study: Study[T], *arguments: Any, patience: float = 1.2) -
     # A quick study arrives with the page, instead of after a flash of progress bar.
     task.has_news.wait(patience)
     version, finished, value = task.version, task.finished, task.value
+    if finished and not (task.error or task.cancelled or task.abandoned):
+        _remember(task)
     # Always one element, so that what follows keeps its place and is not drawn anew.
     with st.container(key=f"status-{slot}"):
         if task.error:
