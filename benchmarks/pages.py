@@ -21,7 +21,8 @@ FRAME_GAPS = """() => new Promise((done) => {
         if (position.textContent === times.text) return;
         times.text = position.textContent;
         times.push(performance.now());
-        if (times.text.startsWith("Iteration 100")) done(times.slice(3).map((time, n) => time - times[n + 2]));
+        if (!times.text.startsWith("Iteration 100")) return;
+        done(times.slice(3).map((time, n) => time - times[n + 2]));
     }).observe(position, { childList: true });
     document.querySelector("[data-action=play]").click();
 })"""
