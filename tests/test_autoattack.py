@@ -118,7 +118,11 @@ def test_few_and_many_classes_on_non_square_input(classes, outputs):
     ],
 )
 def test_versions_and_l1(options, stages):
-    defense, images = dawa.Defense(linear(10), 10), random_images(2, low=0.45, high=0.55)
+    shape = (3, 8, 8)  # The smallest that Square takes in L1.
+    defense, images = (
+        dawa.Defense(linear(10, shape), 10),
+        random_images(2, shape, low=0.45, high=0.55),
+    )
     result = dawa.run_attack(defense, images, defense.predict(images), "autoattack", **options)
     assert list(result.stage_accuracy) == stages
     assert result.verdict.broken.all()

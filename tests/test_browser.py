@@ -268,7 +268,7 @@ def test_uploads_outlive_a_mistyped_budget_and_each_other(visit, gallery, tmp_pa
         page.get_by_role("tabpanel").locator("input[type=file]").nth(uploader).set_input_files(file)
     for eps, said in (
         ("8", page.get_by_test_id("stAlert")),
-        ("4/255", page.get_by_text("Over budget")),
+        ("4/255", page.get_by_text("Over budget:")),
     ):
         page.get_by_role("textbox", name="Budget ε").fill(eps)
         page.keyboard.press("Enter")
