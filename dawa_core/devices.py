@@ -49,7 +49,10 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the hardware has bfloat16 itself: emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    if device.type != "cpu" or not torch.cpu._is_avx512_bf16_supported():
+        return False
+    # oneDNN may be missing, or held to older instructions by ONEDNN_MAX_CPU_ISA.
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 @contextmanager
