@@ -47,7 +47,7 @@ if seen:
         "$z_y$ is the true class's logit and $z_{y+K}$ its dummy's. The runner-up is the best "
         "logit of any other class. The folded margin is the higher of the two minus the runner-up."
     )
-    if defense.open().is_randomized(sample.image[None]):
+    if seen.randomized:
         note(
             "This model is randomized. AutoAttack's curves are single draws of its answer, while "
             "the other attacks' are means of the output that they aim at, so the levels differ. "

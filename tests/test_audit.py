@@ -40,7 +40,7 @@ def _short_black_box(monkeypatch):
 
 def test_it_is_at_least_as_strong_as_dawa_mt_and_names_the_sink(plain, flagship, gallery):
     reference = dawa.run_attack(flagship, *gallery, "dawa-mt", steps=30)
-    assert (plain.verdict.margin[plain.robust & ~reference.robust] < 0.05).all()
+    assert not (plain.robust & ~reference.robust).any()
     assert codes(plain) == {"dummy-sink"}
     assert (
         sum(stage.broken for stage in plain.stages)

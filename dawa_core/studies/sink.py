@@ -123,6 +123,7 @@ class Comparison:
     clean: Step
     paths: list[Path]
     decision_map: DecisionMap
+    randomized: bool
 
     @property
     def stuck(self) -> Sample | None:
@@ -142,7 +143,8 @@ def compare(duel: Duel, sample: Sample, progress: Progress) -> Iterator[Comparis
         paths.append(_follow(trace, ATTACKS[attack].title, watch))
     progress(1, "Drawing the decision map")
     names = duel.defense.open().class_names
-    yield Comparison(sample, names, duel.threat, trace.clean, paths, map_plane(trace, paths))
+    plane, randomized = map_plane(trace, paths), trace.job.target.randomized
+    yield Comparison(sample, names, duel.threat, trace.clean, paths, plane, randomized)
 
 
 def hand_over(duel: Duel, sample: Sample, stuck: Sample, progress: Progress) -> Iterator[Path]:
