@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 from toys import ROOT, command, linear, random_images, run_command
 
 import dawa_core as dawa
@@ -188,6 +189,14 @@ def test_a_folder_from_a_newer_release_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 99}')
     with pytest.raises(dawa.DawaError, match="Upgrade"):
         RunFolder(tmp_path).plan()
+
+
+@pytest.mark.parametrize(("right", "images"), [(0, 1), (0, 7), (7, 7), (1, 20), (152, 1000)])
+def test_the_interval_is_scipys(right, images):
+    share, theirs = Share.of(np.arange(images) < right), binomtest(right, images)
+    expected = theirs.proportion_ci(method="wilson")
+    assert (share.low, share.high) == pytest.approx((expected.low, expected.high), abs=1e-12)
+    assert 0 <= share.low <= share.value <= share.high <= 1
 
 
 def test_wilson_interval_worst_case_and_curve_by_hand(tmp_path):

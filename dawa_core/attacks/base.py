@@ -16,7 +16,7 @@ from dawa_core.attacks.results import AttackResult, Progress, Provenance, part_o
 from dawa_core.attacks.steps import Step, Subject
 from dawa_core.core.referee import verify
 from dawa_core.core.threat import Threat
-from dawa_core.support.batching import chunk_size
+from dawa_core.support.batching import CHUNK_IMAGES, chunk_size
 from dawa_core.support.devices import describe_device
 from dawa_core.support.errors import DawaError
 from dawa_core.support.hashes import pixel_hash
@@ -42,6 +42,7 @@ class Attack:
     norms: ClassVar[tuple[str, ...]] = ("Linf", "L2")
     effort: ClassVar[float] = 1
     """Against 100 steps of PGD, only so that the time left is not wildly off."""
+    chunk_images: ClassVar[int] = CHUNK_IMAGES
 
     def __post_init__(self) -> None:
         for declared in fields(self):
@@ -65,7 +66,7 @@ class Attack:
 
     def chunks(self, job: Job) -> list[Tensor]:
         """The places of the images that are searched together."""
-        count = math.ceil(len(job.attackable) / chunk_size(job.images))
+        count = math.ceil(len(job.attackable) / chunk_size(job.images, self.chunk_images))
         return list(job.attackable.tensor_split(count)) if count else []
 
     def run(self, job: Job, progress: Progress) -> AttackResult:

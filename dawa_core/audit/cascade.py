@@ -96,7 +96,8 @@ class Cascade:
         """What each pair's last round took off its gap, as a share of its drop."""
         self.promise = torch.zeros_like(self.gap)
         """The drop that each pair's first gradient promises."""
-        self.points = batch.originals[self.image]
+        self.points = batch.originals.new_empty(len(self.image), *batch.originals.shape[1:])
+        """Where each screened or tried pair goes on from. Most stay unwritten, and so unpaged."""
 
     @property
     def closeness(self) -> Tensor:

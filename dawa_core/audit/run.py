@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from dawa_core.attacks.base import Attack, option
 from dawa_core.attacks.job import Job
@@ -28,6 +28,9 @@ class AuditReport(AttackResult):
 @dataclass(frozen=True, kw_only=True)
 class Audit(Attack):
     level: str = option("standard")
+
+    # A chunk's late stages make hundreds of calls on a few images, however large it is.
+    chunk_images: ClassVar[int] = 1024
 
     def __post_init__(self) -> None:
         super().__post_init__()

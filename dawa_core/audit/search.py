@@ -30,7 +30,9 @@ from dawa_core.core.threat import Threat
 from dawa_core.support.text import counted
 
 _SINK_IMAGES, _SINK_STEPS = 64, 10
-_CHECKED_SURVIVORS, _CHECK_QUERIES = 8, 100
+_CHECKED_SURVIVORS = 8
+# The fewer are for a bare network whose gradient has just passed the other checks.
+_CHECK_QUERIES, _FEWER_CHECK_QUERIES = 100, 20
 _FEWEST_TRIES = 5
 # Long runs on a model with honest gradients gain about 1% of the drop.
 _STILL_FALLING = 0.05
@@ -184,8 +186,11 @@ class AuditSearch:
 
     def _check_with_black_box(self, progress: Progress) -> None:
         """An attack that knows less should never win."""
-        attacks: list[Attack] = [Square(title="Black-box check", queries=_CHECK_QUERIES)]
-        if not self.inspection.opening.anatomy and not self.black_box:
+        opening = self.inspection.opening
+        vouched_for = opening.is_bare and self._checked and not self.real.layout.rejects
+        queries = _FEWER_CHECK_QUERIES if vouched_for else _CHECK_QUERIES
+        attacks: list[Attack] = [Square(title="Black-box check", queries=queries)]
+        if not opening.anatomy and not self.black_box:
             attacks += transfer(self.job, "Transfer check")
         for attack in attacks:
             if self.black_box:
@@ -197,7 +202,7 @@ class AuditSearch:
             self._offer_each([attack], checked, progress)
             if broken := int((checked & ~self.found.unbroken).sum()):
                 square = isinstance(attack, Square)
-                how = f"{_CHECK_QUERIES} queries of Square" if square else "Transfer"
+                how = f"{queries} queries of Square" if square else "Transfer"
                 share = f"{broken} of {counted(int(checked.sum()), 'image')}"
                 evidence = f"{how} broke {share} that the gradient stages had left standing."
                 self._distrust("black-box-stronger", evidence)

@@ -1,9 +1,11 @@
 """From per-image outcomes to figures with intervals."""
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from dawa_core.bench.plan import FOLDED_TWINS, Cell, PlannedDefense
 from dawa_core.core.findings import Finding, audit_beaten
 from dawa_core.core.layout import State
 from dawa_core.core.threat import Threat
+
+_Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,14 @@ class Share:
         return cls(round(total / len(per_image), 6), *_wilson(round(total), len(per_image)))
 
 
-@cache
 def _wilson(successes: int, trials: int) -> tuple[float, float]:
-    from scipy.stats import binomtest  # Slow to import, and most commands never need it.
+    """SciPy has it too, but takes half a second to import."""
 
-    interval = binomtest(successes, trials).proportion_ci(method="wilson")
-    return float(interval.low), float(interval.high)
+    def lower(k: int) -> float:
+        spread = _Z * math.sqrt(k * (trials - k) / trials + _Z**2 / 4)
+        return (k + _Z**2 / 2 - spread) / (trials + _Z**2) if k else 0.0
+
+    return lower(successes), 1 - lower(trials - successes)
 
 
 @dataclass(frozen=True)

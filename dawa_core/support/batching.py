@@ -18,7 +18,7 @@ _CIFAR_VALUES = 3 * 32 * 32
 # A CPU is fastest while a batch's activations stay in its cache; a GPU wants all it can get.
 _BATCH_IMAGES = {"cpu": 128, "mps": 256}
 _GPU_BATCH_IMAGES = 1024
-_CHUNK_IMAGES = 512
+CHUNK_IMAGES = 512
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 
 
@@ -31,9 +31,9 @@ def _scaled(count: int, images: Tensor, least: int) -> int:
     return _power_of_two_within(max(least, count * _CIFAR_VALUES // values))
 
 
-def chunk_size(images: Tensor) -> int:
+def chunk_size(images: Tensor, of_cifar_size: int = CHUNK_IMAGES) -> int:
     """Images that are attacked together. It bounds a run's memory."""
-    return _scaled(_CHUNK_IMAGES, images, least=32)
+    return _scaled(of_cifar_size, images, least=32)
 
 
 def drop_interval(device: torch.device) -> int:

@@ -46,6 +46,11 @@ class Opening:
     """How many times further the label holds along the model's own gradient than the view's."""
 
     @property
+    def is_bare(self) -> bool:
+        """A network was found, and nothing around it alters its gradient or its scores."""
+        return bool(self.anatomy and not (self.view or self.second_best or self.changes_scores))
+
+    @property
     def misleads(self) -> bool:
         return self.detour > _NEARER
 
