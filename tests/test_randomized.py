@@ -4,6 +4,10 @@ import torch
 from toys import Wrapped, linear, random_images
 
 import dawa_core as dawa
+from dawa_core.attacks import losses
+from dawa_core.attacks.job import Job
+from dawa_core.audit.inspection import inspect
+from dawa_core.core.goal import Goal
 from dawa_core.data.gallery import load_gallery
 from dawa_core.models.self_ensemble import CrossMax, MultiResolution
 
@@ -123,3 +127,30 @@ def test_rays_distance_is_zero_where_most_clean_draws_are_wrong():
         dawa.Defense(mostly_wrong, 2), random_images(20), [0] * 20, "rays", queries=12
     )
     assert result.details["boundary_distance"][~result.verdict.clean_correct].max() == 0
+
+
+SHARED_DRAWS = {
+    "none": lambda x: x + 0.05 * torch.randn_like(x),
+    "all": lambda x: x + 0.05 * torch.randn_like(x[:1]),
+    "some": lambda x: x + 0.05 * torch.randn_like(x) + 0.05 * torch.randn_like(x[:1]),
+}
+
+
+@pytest.mark.parametrize("shared", SHARED_DRAWS)
+def test_the_audit_stacks_draws_only_where_the_rows_of_a_batch_share_none(shared):
+    sizes = []
+
+    def before(images):
+        sizes.append(len(images))
+        return SHARED_DRAWS[shared](images)
+
+    job = Job.of(dawa.Defense(Wrapped(linear(10), before=before), 10), random_images(2), [0, 1])
+    with job.computing():
+        model, batch = inspect(job).adapt(job).real_model(0), job.batch()
+        sizes.clear()
+        answer = model.ask(batch.originals, Goal.of(model.layout, batch.labels), losses.pgd)
+        noiseless = linear(10)(job.images.cpu())
+    assert len(sizes) == 10 if shared != "none" else len(sizes) < 3
+    assert answer.gradient.shape == job.images.shape
+    nearest = torch.cdist(answer.logits.cpu(), noiseless).argmin(1)
+    assert nearest.tolist() == [0, 1]

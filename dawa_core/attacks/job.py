@@ -43,6 +43,8 @@ class Job:
     """The places of the images that are right when clean. On a randomized model, any might be."""
     one_image: bool = False
     """The caller gave one CHW image, and gets one back."""
+    draws_by_row: bool = False
+    """A randomized model was seen to share no draw among the rows of a batch."""
 
     @classmethod
     def of(
@@ -112,7 +114,7 @@ class Job:
         return Confirmed(self._averaged(model, eot), self.real_model(seed, eot))
 
     def _averaged(self, model: Model, eot: int | None) -> Model:
-        return Averaged(model, eot or EOT_DRAWS) if self.randomized else model
+        return Averaged(model, eot or EOT_DRAWS, self.draws_by_row) if self.randomized else model
 
     def _forward(self, module: nn.Module, *seed_parts: object) -> Forward:
         return self.tuner.tuned(module).call.seeded(*seed_parts)

@@ -27,6 +27,8 @@ _USUAL_SPREAD = 2.0
 _ORDINARY_SPREADS = (0.05, 50.0)
 # α's c. With DAWA's 2, the search settles visibly short of where a class and its dummy tie.
 _SHARPNESS = 6.0
+# With no draw in common, the ratio of the two variances is about 1.
+_COPIES, _MOST_BETWEEN_BATCHES = 8, 2.5
 ONLY_A_BOUND = (
     "Ran attacks that need no true gradient on every survivor. The figure is a black-box bound, "
     "and the real one may be far lower. The model in torch, or a surrogate, would tighten it."
@@ -43,6 +45,7 @@ class Inspection:
     scale: float
     """Its logits' size against the usual, so that α can ignore it."""
     randomized: bool
+    draws_by_row: bool
     has_gradient: bool
     needs_black_box: bool
     findings: list[Finding]
@@ -54,7 +57,9 @@ class Inspection:
 
     def adapt(self, job: Job) -> Job:
         """The job as the audit attacks it."""
-        return replace(job, defense=self.adapted, randomized=self.randomized)
+        return replace(
+            job, defense=self.adapted, randomized=self.randomized, draws_by_row=self.draws_by_row
+        )
 
 
 _inspections: weakref.WeakKeyDictionary[Tuner, Inspection] = weakref.WeakKeyDictionary()
@@ -135,6 +140,7 @@ def _inspect(job: Job) -> Inspection:
         opening=opening,
         scale=spread / _USUAL_SPREAD,
         randomized=randomized,
+        draws_by_row=randomized and _draws_by_row(guide.call, probe[:1].to(job.device)),
         has_gradient=has_gradient,
         needs_black_box=not has_gradient or bool(watch.count and not opening.anatomy),
         findings=findings,
@@ -168,6 +174,14 @@ def _randomized(defense: Defense, probe: Tensor, outputs: Tensor) -> Finding:
         f"Averaged each gradient over {EOT_DRAWS} draws (EOT), and scored each image "
         f"over {FRESH_DRAWS} fresh ones.",
     )
+
+
+def _draws_by_row(call: SafeCall, image: Tensor) -> bool:
+    """Whether copies of an image differ as much within a batch as between batches: an F-test."""
+    call, copies = call.seeded("rows"), image.expand(_COPIES, -1, -1, -1)
+    logits = torch.stack([call(copies) for _ in range(_COPIES)]).cpu().double()
+    between, within = _COPIES * logits.mean(1).var(0).mean(), logits.var(1).mean()
+    return bool(between < _MOST_BETWEEN_BATCHES * within)
 
 
 def _are_probabilities(outputs: Tensor) -> bool:

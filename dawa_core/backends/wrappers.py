@@ -1,5 +1,6 @@
 """What an attack can put around a model: averaging, a second opinion, and a surrogate."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -37,16 +38,18 @@ class Averaged(_Wrapper):
     """Expectation over transformation (EOT): a randomized model's mean over several draws."""
 
     draws: int
+    draws_by_row: bool = False
+    """Each row of a batch gets a draw of its own, so a few images' draws can share one call."""
 
     @property
     def passes(self) -> int:
         return self.draws * self.inner.passes
 
     def ask(self, images: Tensor, goal: Goal, loss: Loss | None = None) -> Answer:
-        logits, margin, _, gradient = self.inner.ask(images, goal, loss)
+        answers = self._each_draw(images, goal, loss)
+        logits, margin, _, gradient = next(answers)
         margins = [margin]
-        for _draw in range(self.draws - 1):
-            more = self.inner.ask(images, goal, loss)
+        for more in answers:
             logits = logits + more.logits
             margins.append(more.margin)
             if gradient is not None and more.gradient is not None:
@@ -55,6 +58,18 @@ class Averaged(_Wrapper):
         # Fewer than three draws say too little about their spread to stop on.
         luck = 2 * torch.stack(margins).std(0) if self.draws > 2 else torch.inf
         return Answer(logits / self.draws, margin, margin + luck < 0, gradient)
+
+    def _each_draw(self, images: Tensor, goal: Goal, loss: Loss | None) -> Iterator[Answer]:
+        count = len(images)
+        if not (self.draws_by_row and 0 < count * self.draws <= self.batcher.size):
+            yield from (self.inner.ask(images, goal, loss) for _ in range(self.draws))
+            return
+        rows = torch.arange(count, device=images.device).repeat(self.draws)
+        logits, margin, broken, gradient = self.inner.ask(images[rows], goal[rows], loss)
+        for start in range(0, len(rows), count):
+            own = slice(start, start + count)
+            own_gradient = None if gradient is None else gradient[own]
+            yield Answer(logits[own], margin[own], broken[own], own_gradient)
 
 
 @dataclass(frozen=True)
