@@ -29,7 +29,7 @@ controls.heading(QUESTIONS["data" if on_data else "image"])
 with controls.row():
     view.switch("Audit of", "subject", {"image": "One image", "data": "A data set"})
     defense = controls.defense()
-    subject = defense if on_data else controls.disguise(defense)
+    subject = controls.disguise(defense)
     threat = controls.threat(controls.chosen_norm())
     level = view.select("Level", "level", LEVELS, width=135)
     seed = controls.seed()
@@ -39,7 +39,7 @@ with controls.row():
         samples.upload_button(defense)
 
 if on_data:
-    data_set_audit.show(defense, threat, level, seed)
+    data_set_audit.show(subject, threat, level, seed)
     st.stop()
 
 sample = samples.chosen(defense, default=telling_samples(defense)[0])

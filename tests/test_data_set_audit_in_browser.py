@@ -62,6 +62,10 @@ def test_upload_audit_download_and_follow_a_fragile_image(flagship, gallery, tmp
         figure = f"{record['robust_accuracy']:.1%}"
         expect(page.locator(".tile.robust b")).to_have_text(figure)
 
+        _, *points = download(page, "data as CSV", tmp_path).read_text().splitlines()
+        saved = [float(point.rpartition(",")[2]) / 100 for point in points]
+        assert saved == pytest.approx(record["curve"]["accuracy"])
+
         reader, requested = new_visitor(browser, width=360, offline=True), []
         reader.on("request", lambda request: requested.append(request.url))
         reader.goto(address := download(page, "HTML report", tmp_path).as_uri())
@@ -86,3 +90,27 @@ def test_upload_audit_download_and_follow_a_fragile_image(flagship, gallery, tmp
         page.get_by_text("Your runs: 1").click()
         page.get_by_test_id("stExpanderDetails").get_by_role("button", name="Open").click()
         expect(page.get_by_text("each image's smallest ε")).to_be_visible()
+
+
+def test_a_disguise_is_named_on_a_data_set_and_drawn_on_one_image(visit):
+    page = visit("audit?subject=data&defense=cifar10/undefended&limit=4")
+    choose(page, "Disguise", "Reversed margin")
+    expect(page.get_by_text("Moves the top score")).to_be_visible()
+    page.get_by_role("button", name="Start the audit").click()
+    expect(page.get_by_text("For a paper")).to_be_visible()
+    expect(page.locator(".findings")).to_contain_text("misleading-gradient")
+    expect(page.locator(".tile.robust b")).to_have_text("0.0%")
+    expect(page.locator("code.to-copy")).to_contain_text("--disguise=reversed-margin")
+
+    page.locator(".fragile button").first.click()
+    expect(page.locator(".anatomy .core")).to_be_visible()
+    expect(page.locator(".anatomy .around")).to_contain_text("floor")
+    for title in ("Outside: the model's own margin", "Inside: the core's", "whose figure rises?"):
+        expect(page.get_by_text(title)).to_be_visible()
+
+    choose(page, "Disguise", "JPEG")
+    expect(page.get_by_text("With no gradient, those stages cannot start.")).to_be_visible()
+    page.get_by_role("link", name="Attack", exact=True).click()
+    expect(page.get_by_text("The attack cannot start.")).to_be_visible()
+    page.get_by_text("See through", exact=True).click()
+    expect(page.locator("[data-part=verdict]")).to_contain_text("became")

@@ -206,17 +206,23 @@ def test_every_first_view_is_under_3_mb_and_a_mangled_link_opens(read, site):
 def test_a_figure_is_saved_for_a_column_with_its_data(read, site, steps):
     page = read(site, "#view=attack", color_scheme="dark")
     plotted(page, 101)
-    svg = ElementTree.fromstring(saved(page, "section > .player", "SVG"))
+    svg = ElementTree.fromstring(saved(page, "section > .player .plots", "SVG"))
     assert svg.get("width") == "85.0mm"
     assert {"runner-up", "iteration", "logit"} <= set(svg.itertext())
-    png = Image.open(io.BytesIO(saved(page, "section > .player", "PNG")))
+    png = Image.open(io.BytesIO(saved(page, "section > .player .plots", "PNG")))
     assert (png.width, round(png.info["dpi"][0])) == (int(85 / 25.4 * 600), 600)
     assert png.convert("RGBA").getpixel((0, 0)) == (255, 255, 255, 255)
-    header, clean, *rows = table(saved(page, "section > .player", "CSV"))
+    header, clean, *rows = table(saved(page, "section > .player .plots", "CSV"))
     assert (header[:2], clean[0]) == (["iteration", "z_true"], "-1")
     assert [(int(r[0]), float(r[1]), r[-1]) for r in rows] == [
         (step.iteration, step.z_true, step.state.name.lower()) for step in steps
     ]
+
+    shown = steps[int(page.locator("section > .player [data-part=slider]").input_value())]
+    _, *bars = table(saved(page, "section > .player .subject", "CSV"))
+    assert {int(row[1]): float(row[2]) for row in bars} == dict(enumerate(shown.logits.tolist()))
+    svg = ElementTree.fromstring(saved(page, "section > .player .subject", "SVG"))
+    assert {"airplane", "truck", "logit"} <= set(svg.itertext())
 
     page.get_by_role("link", name="Sink").click()
     page.locator("[data-figure=dawa] .main-svg").first.wait_for()
@@ -248,7 +254,9 @@ def test_names_with_markup_stay_text_on_the_users_own_model(read, tmp_path):
     press(page, "Watch DAWA, step by step")
     expect(page.locator("[data-part=verdict]")).to_contain_text(f"{MARKUP}” became “<b>dog</b>”")
     plotted(page, 101)
-    assert table(saved(page, "section > .player", "CSV"))[1][4] == "<b>dog</b>"
+    assert table(saved(page, "section > .player .plots", "CSV"))[1][4] == "<b>dog</b>"
+    bars = ElementTree.fromstring(saved(page, "section > .player .subject", "SVG"))
+    assert "<b>dog</b>" in set(bars.itertext())
     page.get_by_role("link", name="Sink").click()
     expect(page.locator("#sink .js-plotly-plot")).to_have_count(5)
     expect(page.locator("#sink")).to_contain_text("<b>dog</b>")

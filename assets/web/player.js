@@ -44,6 +44,7 @@ class Player {
     chart.onpointermove = (event) => chart.hasPointerCapture(event.pointerId) && this.scrubTo(this.iterationAt(event));
     followWidth(chart, plot);
     this.parts.save.replaceChildren(saveButtons("attack", () => this.forPrint(), () => this.rows()));
+    this.parts.saveBars.replaceChildren(saveButtons("logits", () => this.barsForPrint(), () => this.barRows()));
     new ResizeObserver(() => this.setup && chart.clientWidth && this.draw()).observe(chart);
   }
 
@@ -101,6 +102,10 @@ class Player {
 
   get atEnd() {
     return this.done && this.cursor === this.frames.length - 1;
+  }
+
+  get frame() {
+    return this.frames[this.cursor] ?? this.setup.clean;
   }
 
   // The buttons
@@ -229,7 +234,7 @@ class Player {
     this.drawing ??= requestAnimationFrame(() => {
       this.drawing = null;
       if (!this.frames.length && !this.error) return;
-      const frame = this.frames[this.cursor] ?? this.setup.clean;
+      const { frame } = this;
       this.drawControls(frame);
       this.drawFrame(frame);
       drawBars(this.parts.bars, frame, [this.setup.clean, ...this.frames]);
@@ -320,6 +325,30 @@ class Player {
     for (const name of ["tickvals", "ticktext"]) layout.xaxis[name] = layout.xaxis[name].filter(fits);
     const named = data.map((trace) => ({ ...trace, name: names[trace.name], showlegend: trace.name in names }));
     return { data: named, layout: { ...layout, ...frame } };
+  }
+
+  // A trace for each class's first output, one for its second, and so on. These grow from zero.
+  barsForPrint() {
+    const rows = this.frame.bars;
+    const drawn = [...this.parts.bars.querySelectorAll(":scope > div")];
+    const trace = (_, n) => ({
+      type: "bar",
+      orientation: "h",
+      x: rows.map(({ bars }) => bars[n]?.[1]),
+      marker: {
+        color: drawn.map((row) => getComputedStyle(row.children[n] ?? row).getPropertyValue("--tone")),
+        opacity: drawn.map((row) => (row.children[n]?.matches(".twin") ? 0.5 : 1)),
+      },
+    });
+    const data = Array.from({ length: Math.max(...rows.map(({ bars }) => bars.length)) }, trace);
+    const ticktext = rows.map(({ name }) => element("span", {}, name).innerHTML); // Plotly reads HTML.
+    const yaxis = { tickvals: [...rows.keys()], ticktext, autorange: "reversed" };
+    const { template } = this.setup.figure.layout;
+    return { data, layout: { template, height: 340, showlegend: false, xaxis: { title: { text: "logit" } }, yaxis } };
+  }
+
+  barRows() {
+    return [["class", "output", "logit"], ...this.frame.bars.flatMap(({ name, bars }) => bars.map(([output, value]) => [name, output, value]))];
   }
 
   rows() {

@@ -50,9 +50,17 @@ def pick_from(
     )
 
 
-def clickable(key: str, html: str, on_pick: Callable[[str], None]) -> None:
-    """Markup from a template, in which each button with a value reports it when clicked."""
-    mount("clickable", key, html, on_picked_change=lambda: on_pick(st.session_state[key].picked))
+def clickable(key: str, html: str, on_pick: Callable[[str], None], **figures: go.Figure) -> None:
+    """Markup from a template, in which each button with a value reports it when clicked.
+
+    Each of `figures` is what the markup offers to save at `data-save=NAME`.
+    """
+    data = {"html": html, "figures": {name: as_json(each) for name, each in figures.items()}}
+    mount(
+        *("clickable", key, data),
+        needs=("figure",),
+        on_picked_change=lambda: on_pick(st.session_state[key].picked),
+    )
 
 
 def show(template: str, **values: Any) -> None:

@@ -1,7 +1,7 @@
 """The Audit page on a data set. Its audit is a run in the background, like the Benchmark page's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from dawa_core.ui.guard import is_shared
 from dawa_core.ui.page_run import PageRun, as_arguments
 from dawa_core.ui.recorded import weights_of
 from dawa_core.views.audit.data_set import report
+from dawa_core.views.audit.data_set.figures import curve_figure
 from dawa_core.views.audit.data_set.record import read_record
 from dawa_core.views.audit.data_set.words import Record
 from dawa_core.views.subjects import DefenseRef
@@ -46,7 +47,7 @@ class _Request:
             refs, self.data, ["audit"], [self.threat], [], self.limit, self.seed
         )
         own = {"norm": self.threat.norm, "level": self.level, "chunk": chunk, "full": True}
-        return [*usual, *own.items()]
+        return [*usual, *own.items(), *{("disguise", ref.disguise) for ref in refs if ref.disguise}]
 
     @property
     def sources(self) -> list[tuple[str, str]]:
@@ -83,6 +84,7 @@ def show(defense: DefenseRef, threat: Threat | DawaError, level: str, seed: int)
         request = _Request(defenses, data, limit, controls.valid(threat), level, seed)
         run = request.find_run()
         pressed = not run and st.button("Start the audit", type="primary")
+    controls.explain_disguise(defense)
     if pressed:
         _start(request)
     if not run:
@@ -116,7 +118,10 @@ def _choose_limit() -> int:
 
 
 def _choose_rival(defense: DefenseRef) -> dict[str, DefenseRef]:
-    offered = catalogue.defenses()
+    """Both wear the same disguise, as on the command line."""
+    offered = {
+        name: replace(ref, disguise=defense.disguise) for name, ref in catalogue.defenses().items()
+    }
     own = {name: ref for name, ref in offered.items() if ref == defense}
     others = {"": "No other defense"} | {name: name for name in offered if name not in own}
     rival = view.select("Compare with", "rival", others, width=250)
@@ -146,15 +151,16 @@ def _show_record(record: Record, request: _Request) -> None:
                 disabled=not record["finished"],
             )
     html = render("data_set_audit.html", linked=True, **report.report_values(record, images))
-    clickable("data-set-audit", html, lambda value: st.session_state.update(followed=value))
+    saved = {"curve": curve_figure(record)} if record["curve"] else {}
+    clickable("data-set-audit", html, lambda pick: st.session_state.update(followed=pick), **saved)
     if followed := st.session_state.pop("followed", None):
         _open_image(request, *map(int, followed.split(":")))
 
 
 def _open_image(request: _Request, which: int, row: int) -> None:
     (name, ref), data = list(request.defenses.items())[which], request.images()[which]
-    samples.open_labelled(ref, row, data.images(slice(row, row + 1))[0], int(data.labels[row]))
+    samples.open_labelled(ref.bare, row, data.images(slice(row, row + 1))[0], int(data.labels[row]))
     # Last and at once, so that the browser's Back returns to this audit.
     rival = next((other for other in request.defenses if other != name), None)
-    view.update(subject=None, disguise=None, defense=name, rival=rival, sample=view.get("sample"))
+    view.update(subject=None, defense=name, rival=rival, sample=view.get("sample"))
     st.rerun()

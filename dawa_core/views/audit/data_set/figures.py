@@ -1,6 +1,8 @@
-"""Accuracy against ε as SVG, so that a report needs no script."""
+"""Accuracy against ε: as SVG, so that a report needs no script, and as a figure to save."""
 
 import math
+
+import plotly.graph_objects as go
 
 from dawa_core.core.threat import NORM_SYMBOLS, Threat
 from dawa_core.views import style
@@ -36,8 +38,32 @@ def curves_svg(threat: Threat, audits: list[Record]) -> str:
         lines=lines,
         budget=threat.format(threat.eps),
         ticks={f"{t:g}": place(t / threat.scale, 0)[0] for t in _ticks(last * threat.scale)},
-        axis=f"ε, {NORM_SYMBOLS[threat.norm]}" + ", in 1/255" * (threat.norm == "Linf"),
+        axis=_axis_title(threat),
     )
+
+
+def curve_figure(record: Record) -> go.Figure:
+    threat = threat_of(record)
+    lines = [
+        style.line(
+            [eps * threat.scale for eps in audit["curve"]["eps"]],
+            [100 * share for share in audit["curve"]["accuracy"]],
+            style.plain(audit["defense"]),
+            colour,
+        )
+        for audit, colour in zip(audits_in(record), style.SERIES, strict=False)
+    ]
+    return style.new_figure(
+        lines,
+        height=300,
+        showlegend=True,
+        xaxis={"title": {"text": _axis_title(threat)}},
+        yaxis={"title": {"text": "accuracy, %"}, "range": [0, 100]},
+    )
+
+
+def _axis_title(threat: Threat) -> str:
+    return f"ε, {NORM_SYMBOLS[threat.norm]}" + ", in 1/255" * (threat.norm == "Linf")
 
 
 def _ticks(last: float) -> list[float]:
