@@ -20,10 +20,9 @@ from dawa_core.attacks.loop import Ascent
 from dawa_core.backends.model import Model
 from dawa_core.core.goal import Goal
 from dawa_core.core.threat import Threat
-from dawa_core.support.batching import chunk_size
 
 TARGETS = 9
-_LEAST_GROUP = 64
+_LEAST_GROUP, _BATCHES_IN_A_GROUP = 64, 2
 _ALL = 2**31
 _SHARPER = 6
 # As a share of the drop. At a tiny ε, bfloat16's rounding would drown what the attack gains.
@@ -96,8 +95,8 @@ class Cascade:
         """What each pair's last round took off its gap, as a share of its drop."""
         self.promise = torch.zeros_like(self.gap)
         """The drop that each pair's first gradient promises."""
-        self.points = batch.originals.new_empty(len(self.image), *batch.originals.shape[1:])
-        """Where each screened or tried pair goes on from. Most stay unwritten, and so unpaged."""
+        self.points: dict[int, Tensor] = {}
+        """Where a pair goes on from. Most never have one, since their image breaks first."""
 
     @property
     def closeness(self) -> Tensor:
@@ -142,7 +141,9 @@ class Cascade:
     def run(self, plan: Round, pairs: Tensor) -> Iterator[float]:
         """Yields the share done."""
         self._rounds_run += 1
-        size = min(chunk_size(self.points), max(len(self.batch.labels), _LEAST_GROUP))
+        size = min(
+            _BATCHES_IN_A_GROUP * self.fast.batcher.size, max(len(self.batch.labels), _LEAST_GROUP)
+        )
         groups = pairs.split(size)
         for number, group in enumerate(groups):
             group = group[self.found.unbroken[self.image[group]]]
@@ -160,7 +161,8 @@ class Cascade:
         gradient = self.fast.ask(originals, goal, losses.pair_margin).gradient
         assert gradient is not None
         step = self.threat.eps * self.threat.steepest(gradient)
-        self.points[pairs] = points = self.threat.project(originals + step, originals)
+        points = self.threat.project(originals + step, originals)
+        self.points.update(zip(pairs.tolist(), points, strict=True))
         promise = (gradient * (points - originals)).sum((1, 2, 3)) / self.fast.passes
         self.promise[pairs] = promise.nan_to_num(0, 0, 0)
         self.found.gradients.index_add_(0, rows, torch.full_like(rows, self.fast.passes))
@@ -168,9 +170,13 @@ class Cascade:
     def _ascend(self, plan: Round, pairs: Tensor) -> Iterator[float]:
         model, rows = self.exact if plan.exact else self.fast, self.image[pairs]
         originals = self.batch.originals[rows]
-        start = originals if plan.from_clean else self.points[pairs]
         if plan.fresh_start:
             start = self.threat.random_start(originals, self.seed, self._rounds_run)
+        elif plan.from_clean:
+            start = originals
+        else:
+            each = zip(pairs.tolist(), originals, strict=True)
+            start = torch.stack([self.points.get(pair, original) for pair, original in each])
         goal = replace(self.goal[pairs], c=self.goal.c * (_SHARPER if plan.exact else 1))
         loop = model, self.threat, originals, start, goal, losses.pair_margin
         ascent = Ascent(*loop, plan.steps, reach=plan.reach, rank_by=gap)
@@ -187,7 +193,8 @@ class Cascade:
         self.found.add_costs(best, rows)
         better = best.margin < before
         self.gap[pairs[better]] = best.margin[better]
-        self.points[pairs[better]] = best.images[better]
+        going_on = better & best.unbroken
+        self.points.update(zip(pairs[going_on].tolist(), best.images[going_on], strict=True))
         drop = (self.clean_gap - self.gap)[pairs].clamp(min=1e-30)
         self.gain[pairs] = ((before - self.gap[pairs]) / drop).nan_to_num(0, 0, 0)
         # One candidate for each image: a break if a pair met one, else its smallest gap.

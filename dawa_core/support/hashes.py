@@ -5,6 +5,8 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
+_VALUES_AT_A_TIME = 2**20
+
 
 def weight_hash(module: nn.Module) -> str:
     """SHA-256 over the name, shape and bytes of every parameter and buffer.
@@ -27,7 +29,7 @@ def weight_hash(module: nn.Module) -> str:
 def pixel_hash(images: Tensor) -> str:
     """SHA-256 over 8-bit levels, so that `x / 255` and `x * (1 / 255)` are one image."""
     digest = hashlib.sha256()
-    for part in images.detach().split(1024):
+    for part in images.detach().split(max(1, _VALUES_AT_A_TIME // images.shape[1:].numel())):
         levels = part if part.dtype == torch.uint8 else (part.float() * 255).round().byte()
         digest.update(levels.cpu().contiguous().flatten().numpy().data)
     return digest.hexdigest()
