@@ -186,6 +186,25 @@ def test_a_margin_that_is_still_falling_gets_longer_runs():
     assert "Longer runs" in [stage.name for stage in report.stages]
 
 
+def test_scores_that_jump_at_the_boundary_do_not_hide_the_close_images(gallery):
+    plain, (images, labels) = dawa.load_defense("cifar10/pgd-at"), gallery
+    body, head = plain.module[:-1], plain.module[-1]
+    raising = torch.linalg.pinv(head.weight).T.detach()
+
+    def boosted(images):
+        """The winner gains 10 inside the features, so there is no earlier layer to read."""
+        features = body(images)
+        return head(features + 10 * raising.to(features)[head(features).argmax(1)])
+
+    # Each image's budget is just over its smallest, where only the long runs break it.
+    smallest = dawa.find_smallest_eps(plain, images[:6], labels[:6]).eps
+    for row in (smallest > 4 / 255).nonzero()[:, 0].tolist():
+        subject = images[row], labels[row], 1.02 * float(smallest[row])
+        assert not dawa.run_audit(dawa.Defense(boosted, 10), *subject).robust
+    held = dawa.run_audit(dawa.Defense(boosted, 10), images[:6], labels[:6], 2 / 255)
+    assert (codes(held), held.black_box_bound) == ({"score-jump"}, False)
+
+
 @pytest.mark.parametrize("aid", ["surrogate", "smooth"])
 def test_a_poor_stand_in_does_not_weaken_the_audit(aid):
     module, subject, holds = linear_case()

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -129,10 +131,16 @@ def test_rays_distance_is_zero_where_most_clean_draws_are_wrong():
     assert result.details["boundary_distance"][~result.verdict.clean_correct].max() == 0
 
 
+OWN_GENERATOR = random.Random(0)
 SHARED_DRAWS = {
     "none": lambda x: x + 0.05 * torch.randn_like(x),
     "all": lambda x: x + 0.05 * torch.randn_like(x[:1]),
     "some": lambda x: x + 0.05 * torch.randn_like(x) + 0.05 * torch.randn_like(x[:1]),
+    "a rare coin": lambda x: (
+        (x.flip(3) if torch.rand(()) < 1e-6 else x) + 0.05 * torch.randn_like(x)
+    ),
+    "python's coin": lambda x: x + 0.05 * torch.randn_like(x) + (random.random() < 1e-6),
+    "its own generator": lambda x: x + 0.05 * torch.randn_like(x) + 1e-3 * OWN_GENERATOR.random(),
 }
 
 

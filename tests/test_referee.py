@@ -20,6 +20,18 @@ def outcome(verdict):
     return tuple(bool(flag) for flag in (verdict.in_budget, verdict.broken, verdict.robust))
 
 
+def test_a_model_that_depends_on_its_batch_is_judged_on_the_whole_batch():
+    def against_the_batch(images):
+        lead = images.mean((1, 2, 3)) - images.mean()
+        return torch.stack([-lead, lead], 1)
+
+    images = torch.tensor([0.2, 0.3, 0.7, 0.8]).view(4, 1, 1, 1).repeat(1, 1, 2, 2)
+    nudged = images + torch.tensor([0.01, 0.01, 0, 0]).view(4, 1, 1, 1)
+    assert dawa.verify(
+        dawa.Defense(against_the_batch, 2), images, [0, 0, 1, 1], nudged
+    ).robust.all()
+
+
 def test_the_sink_is_not_a_break():
     verdict = judge(moved(EPS, EPS))
     assert outcome(verdict) == (True, False, True)

@@ -95,6 +95,8 @@ class Cascade:
         """What each pair's last round took off its gap, as a share of its drop."""
         self.promise = torch.zeros_like(self.gap)
         """The drop that each pair's first gradient promises."""
+        self.jump = 0.0
+        """The gap at which the label changes, on a model whose scores jump there."""
         self.points: dict[int, Tensor] = {}
         """Where a pair goes on from. Most never have one, since their image breaks first."""
 
@@ -105,7 +107,7 @@ class Cascade:
         )
         # A few steps can miss by bad luck, so a pair is credited with its image's best pair's drop.
         drop = drop.maximum(drop.gather(0, gap.argmin(0, keepdim=True)))
-        return (gap / drop.clamp(min=1e-30)).nan_to_num(0).flatten()
+        return ((gap - self.jump) / drop.clamp(min=1e-30)).nan_to_num(0).flatten()
 
     def closest_pairs(self) -> Tensor:
         """The best pair of each standing image, the closest first."""
@@ -135,7 +137,7 @@ class Cascade:
         first = share.argsort(dim=0, descending=True, stable=True)[: plan.newcomers]
         # A gradient may promise too little, so a pair is credited with its image's best drop.
         drop = promise.maximum((clean_gap - gap).amax(0)).clamp(min=1e-30)
-        near = clean_gap / drop - 1 <= plan.closeness
+        near = (clean_gap - self.jump) / drop - 1 <= plan.closeness
         return (torch.zeros_like(untried).scatter(0, first, True) & untried & near).flatten()
 
     def run(self, plan: Round, pairs: Tensor) -> Iterator[float]:

@@ -27,6 +27,9 @@ _RIVAL_REACH, _RANDOM_RIVALS = 1.25, 3
 # In fewer dimensions, a random direction is often as good as the gradient.
 _MANY_VALUES = 256
 _DRAWS = 3
+_BISECTIONS = 8
+# Shares of the way to the boundary. With one left, an honest margin has about that share left too.
+_WAYS_LEFT, _MOST_TIMES_THAT = (2**-6, 2**-4), 4
 
 
 @dataclass
@@ -108,6 +111,24 @@ class Checks:
         wrong = [is_wrong(self._real, self.batch, _RIVAL_REACH * each) for each in rivals]
         return torch.stack(wrong).any(0) | radius.isinf()
 
+    def jump(self) -> float:
+        """The margin just short of where the label changes, if it is far from 0 there. Else 0."""
+        if self._real.layout.rejects or self.job.randomized:
+            return 0
+        clean, *near = (self._margin_along(1 - left) for left in (1, *_WAYS_LEFT))
+        for left, margin in zip(_WAYS_LEFT, near, strict=True):
+            if _median(margin / clean) > _MOST_TIMES_THAT * left:
+                return float(margin.max())
+        return 0
+
+    def _margin_along(self, share: float) -> Tensor:
+        """On the walks that changed the label."""
+        images = self.batch.originals + share * self._walked.change
+        guide = self.job.guide(self.seed)
+        self.queries += guide.passes
+        margin = guide.ask(images.clamp(0, 1), Goal.of(guide.layout, self.batch.labels)).margin
+        return margin[self._walked.radius.isfinite()]
+
     @cached_property
     def _gradient(self) -> Tensor:
         total = self._ask(self._here, gap).gradient
@@ -118,7 +139,7 @@ class Checks:
     def _walked(self) -> Walk:
         guide, first = self.job.guide(self.seed, _DRAWS), min(2 * self.threat.eps, self._far)
         walked = walk(guide, self._real, self.threat, self.batch, first, self.seed)
-        walked = shortened(walked, self._real, self.batch)
+        walked = shortened(walked, self._real, self.batch, _BISECTIONS)
         self.gradients += walked.gradients
         self.queries += walked.queries
         return walked

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dawa_core.attacks.job import Job
 from dawa_core.audit.adapters import GradientWatch, Inset, LogOutputs, StraightThrough
+from dawa_core.audit.draws import draws_by_row
 from dawa_core.audit.opening.race import Opening, Race
 from dawa_core.audit.opening.words import opening_finding
 from dawa_core.backends.probing import Behaviour, behaviour
@@ -27,8 +28,6 @@ _USUAL_SPREAD = 2.0
 _ORDINARY_SPREADS = (0.05, 50.0)
 # α's c. With DAWA's 2, the search settles visibly short of where a class and its dummy tie.
 _SHARPNESS = 6.0
-# With no draw in common, the ratio of the two variances is about 1.
-_COPIES, _MOST_BETWEEN_BATCHES = 8, 2.5
 ONLY_A_BOUND = (
     "Ran attacks that need no true gradient on every survivor. The figure is a black-box bound, "
     "and the real one may be far lower. The model in torch, or a surrogate, would tighten it."
@@ -140,7 +139,7 @@ def _inspect(job: Job) -> Inspection:
         opening=opening,
         scale=spread / _USUAL_SPREAD,
         randomized=randomized,
-        draws_by_row=randomized and _draws_by_row(guide.call, probe[:1].to(job.device)),
+        draws_by_row=randomized and not aided and draws_by_row(job.tuner.untuned, probe[0]),
         has_gradient=has_gradient,
         needs_black_box=not has_gradient or bool(watch.count and not opening.anatomy),
         findings=findings,
@@ -174,14 +173,6 @@ def _randomized(defense: Defense, probe: Tensor, outputs: Tensor) -> Finding:
         f"Averaged each gradient over {EOT_DRAWS} draws (EOT), and scored each image "
         f"over {FRESH_DRAWS} fresh ones.",
     )
-
-
-def _draws_by_row(call: SafeCall, image: Tensor) -> bool:
-    """Whether copies of an image differ as much within a batch as between batches: an F-test."""
-    call, copies = call.seeded("rows"), image.expand(_COPIES, -1, -1, -1)
-    logits = torch.stack([call(copies) for _ in range(_COPIES)]).cpu().double()
-    between, within = _COPIES * logits.mean(1).var(0).mean(), logits.var(1).mean()
-    return bool(between < _MOST_BETWEEN_BATCHES * within)
 
 
 def _are_probabilities(outputs: Tensor) -> bool:

@@ -10,6 +10,7 @@ from dawa_core.attacks.registry import ATTACKS, make_attack
 from dawa_core.attacks.results import AttackResult, Progress, part_of
 from dawa_core.audit.opening.anatomy import Anatomy
 from dawa_core.audit.search import AuditSearch, Stage
+from dawa_core.audit.sink import sink_finding
 from dawa_core.core.findings import TITLES, Finding
 from dawa_core.support.errors import DawaError
 from dawa_core.support.text import counted
@@ -52,7 +53,8 @@ class Audit(Attack):
             result = self.conclude(job, found, started)
             sizes = len(job.images), job.defense.num_classes
             figures = result.clean_accuracy, int(result.verdict.non_finite.sum())
-            late = search.sink_finding(result), *findings_on_the_whole(*sizes, *figures)
+            sank = search.sink_sample and sink_finding(result, *search.sink_sample)
+            late = sank, *findings_on_the_whole(*sizes, *figures)
         findings = search.findings | {finding.code: finding for finding in late if finding}
         explained: dict[str, Any] = {
             "findings": [

@@ -25,7 +25,7 @@ from dawa_core.audit.square import Square
 from dawa_core.core.defense import Defense
 from dawa_core.core.findings import Finding
 from dawa_core.core.goal import DEFAULT_C
-from dawa_core.core.layout import State, is_safe
+from dawa_core.core.layout import is_safe
 from dawa_core.core.threat import Threat
 from dawa_core.support.text import counted
 
@@ -37,7 +37,6 @@ _FEWEST_TRIES = 5
 # Long runs on a model with honest gradients gain about 1% of the drop.
 _STILL_FALLING = 0.05
 _LONGER_STEPS = (100, 200, 400)
-_SINK_ACTION = "Attacked the folded margin, which pushes down every safe output together."
 
 BatchSearch = Callable[[Batch, Progress], Candidates]
 
@@ -70,7 +69,7 @@ class AuditSearch:
         """Some images' places, and the states in which a conventional attack left them."""
         self.standard_sample: tuple[Tensor, int] | None = None
         """Some images' places, and how many PGD left standing along the model's own gradient."""
-        self._checked = False
+        self._checked, self._jump = False, 0.0
 
     def __call__(self, batch: Batch, progress: Progress) -> Candidates:
         self.batch, self.found = batch, Candidates.of(batch.originals)
@@ -79,7 +78,7 @@ class AuditSearch:
         plan: list[Callable[[Progress], None]] = []
         if self.inspection.has_gradient:
             self.cascade = Cascade(self.job, self.threat, batch, self.c, self.seed)
-            self.found = self.cascade.found
+            self.found, self.cascade.jump = self.cascade.found, self._jump
             plan += [self._attack_as_usual, self._look_for_sink]
             plan += [partial(self._round, r, None) for r in ROUNDS]
             plan += [self._run_on, self._check_gradients]
@@ -140,6 +139,7 @@ class AuditSearch:
         gain = first_gain = cascade.gain[pairs].cpu().median().item()
         if self.job.randomized:  # Its margins move by chance, and longer runs only pick luck.
             return
+        standing = len(self._standing())
         for steps in _LONGER_STEPS:
             if gain <= _STILL_FALLING or not self.found.unbroken.any():
                 return
@@ -147,6 +147,9 @@ class AuditSearch:
             pairs = torch.cat([cascade.closest_pairs(), cascade.choose(longer)]).unique()
             self._round(longer, pairs, progress)
             gain = cascade.gain[pairs].cpu().median().item()
+            settled_at_once = gain <= _STILL_FALLING and steps == _LONGER_STEPS[0]
+            if settled_at_once and len(self._standing()) == standing:
+                return  # It changed nothing that a reader could act on.
             self.findings["not-converged"] = Finding(
                 "not-converged",
                 f"Twenty more steps took a further {first_gain:.0%} off the closest margins.",
@@ -160,6 +163,7 @@ class AuditSearch:
         def search(batch: Batch, progress: Progress) -> Candidates:
             job = replace(self.job, defense=guided)
             again = Cascade(job, self.threat, batch, self.c, self.seed)
+            again.jump = self._jump
             for number, plan in enumerate(ROUNDS):
                 for done in again.run(plan, again.choose(plan)):
                     progress((number + done) / len(ROUNDS), plan.name)
@@ -179,10 +183,27 @@ class AuditSearch:
             bridged = bool(opening.view and opening.anatomy and opening.anatomy.before)
             checks = Checks(self.job, self.threat, self.batch.take(rows), self.seed, bridged)
             evidence = checks.failure()
+            self._jump = 0 if evidence else checks.jump()
             self.found.gradients.index_add_(0, rows, checks.gradients)
             self.found.queries.index_add_(0, rows, checks.queries)
         if evidence:
             self._distrust("misleading-gradient", evidence)
+        elif self._jump:
+            self._allow_for_jump(progress)
+
+    def _allow_for_jump(self, progress: Progress) -> None:
+        """The rounds took close pairs for far ones, and passed over them."""
+        self.cascade.jump = self._jump
+        later = [plan for plan in ROUNDS if plan.closeness < torch.inf]
+        for number, plan in enumerate(later):
+            self._round(plan, None, part_of(progress, number, len(later)))
+        if self.inspection.adapted.smooth is None:  # Another output need not be 0 there.
+            self.findings["score-jump"] = Finding(
+                "score-jump",
+                f"Just short of where the label changes, the margin is still up to {self._jump:.3g}"
+                ", so images that are nearly broken look safe.",
+                "Measured from there how close each image is, and gave the close ones long runs.",
+            )
 
     def _check_with_black_box(self, progress: Progress) -> None:
         """An attack that knows less should never win."""
@@ -271,28 +292,3 @@ class AuditSearch:
             return finding
         gain = what_opening_gained(result, self.standard_sample)
         return replace(finding, evidence=f"{finding.evidence} {gain}")
-
-    def sink_finding(self, result: AttackResult) -> Finding | None:
-        if self.sink_sample is None:
-            return None
-        positions, states = self.sink_sample
-        standing = int(is_safe(states).sum())
-        if not (sunk := standing - int((states == State.TRUE).sum())):
-            return None
-        left = int(result.robust.cpu()[positions].sum())
-        points = 100 * result.clean_accuracy * (standing - left) / len(states)
-        evidence = (
-            f"Of {len(states)} images that are right when clean, a short conventional attack left "
-            f"{standing} standing, {sunk} of them in the sink. The audit left {left}, so the "
-            f"conventional figure is about {points:.0f} points too high."
-        )
-        if len(states) == 1:
-            return one_image_sank("A short conventional attack", State(int(states)), bool(left))
-        return Finding("dummy-sink", evidence, _SINK_ACTION)
-
-
-def one_image_sank(attack: str, state: State, held: bool) -> Finding:
-    outcome = "found no break either" if held else "broke the image"
-    sink = "the reject output" if state == State.REJECTED else "the dummy of the true class"
-    evidence = f"{attack} settled for {sink}. The audit {outcome}."
-    return Finding("dummy-sink", evidence, _SINK_ACTION)

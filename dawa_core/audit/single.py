@@ -12,7 +12,7 @@ from dawa_core.attacks.registry import ATTACKS, make_attack
 from dawa_core.attacks.results import AttackResult, Progress, no_progress, part_of
 from dawa_core.audit.export import exportable
 from dawa_core.audit.run import AuditReport, make_audit
-from dawa_core.audit.search import one_image_sank
+from dawa_core.audit.sink import one_image_sank
 from dawa_core.audit.smallest_eps import SmallestEps
 from dawa_core.core.defense import Defense
 from dawa_core.core.findings import audit_beaten

@@ -14,7 +14,6 @@ from dawa_core.core.threat import Threat
 from dawa_core.support.hashes import seeded_generator
 
 _GROWTH = 1.6
-_BISECTIONS = 4
 _FIRST_OF_FAR = 1 / 512
 
 
@@ -71,12 +70,12 @@ def walk(guide: Model, real: Model, threat: Threat, batch: Batch, first: float, 
     return Walk(change, radius, steps * guide.passes, steps * real.passes)
 
 
-def shortened(walked: Walk, real: Model, batch: Batch) -> Walk:
+def shortened(walked: Walk, real: Model, batch: Batch, bisections: int = 4) -> Walk:
     """With each change cut back to about where the label turns."""
     low, high = torch.zeros_like(walked.radius), torch.ones_like(walked.radius)
-    for _ in range(_BISECTIONS):
+    for _ in range(bisections):
         middle = (low + high) / 2
         wrong = is_wrong(real, batch, walked.change * middle.view(-1, 1, 1, 1))
         low, high = low.where(wrong, middle), middle.where(wrong, high)
-    change, queries = walked.change * high.view(-1, 1, 1, 1), _BISECTIONS * real.passes
+    change, queries = walked.change * high.view(-1, 1, 1, 1), bisections * real.passes
     return Walk(change, walked.radius * high, walked.gradients, walked.queries + queries)

@@ -11,6 +11,7 @@ TITLES = {
     "zero-gradient": "The gradient is zero or missing",
     "misleading-gradient": "The gradient misleads",
     "post-processing": "The scores are not the network's own",
+    "score-jump": "The scores jump at the boundary",
     "randomized": "Repeated calls differ",
     "inference-optimization": "The forward pass computes gradients",
     "black-box-stronger": "A black-box attack beat the gradients",

@@ -138,19 +138,16 @@ def _judge(
     if not in_budget.all():
         projected = valid.where(in_budget.view(-1, 1, 1, 1), threat.project(valid, originals))
 
-    def draw(images: Tensor) -> Tensor:
-        """Logits by draw and image. Each version of an image gets the same draws."""
-        return torch.stack([defense.logits(images, RandomStream("referee", *s)) for s in seeds])
+    def draw(images: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits and states, by draw and image. Each version of an image gets the same draws."""
+        logits = torch.stack(
+            [defense.logits(images, RandomStream("referee", *seed)) for seed in seeds]
+        )
+        return logits, torch.stack([layout.state(each, labels) for each in logits])
 
-    def states_of(logits: Tensor) -> Tensor:
-        return torch.stack([layout.state(each, labels) for each in logits])
-
-    clean_logits = draw(originals)
-    # Attacks hand back as it was every image that is wrong when clean.
-    changed = ((projected != originals).flatten(1).any(1) | (len(seeds) > 1)).nonzero()[:, 0]
-    logits = clean_logits.index_copy(1, changed, draw(projected[changed]))
-    clean_states, states = states_of(clean_logits), states_of(logits)
-    claimed_states = states if projected is valid else states_of(draw(valid))
+    clean_logits, clean_states = draw(originals)
+    logits, states = draw(projected)
+    claimed_states = states if projected is valid else draw(valid)[1]
     claimed = (claimed_states == State.BROKEN).float().mean(0) >= 0.5
     clean_right, safe = is_right(clean_states), is_safe(states)
     accuracy = (clean_right & safe).float().mean(0)

@@ -45,7 +45,7 @@ class RandomStream:
         before = _get_state()
         result = work()
         # While another thread's stream is active, the generators change for its own reasons.
-        idle = _fingerprint(before) == _fingerprint(_get_state())
+        idle = _fingerprint(before) == generators_now()
         if idle or not _GLOBAL_GENERATORS.acquire(blocking=False):
             return result
         try:
@@ -62,6 +62,11 @@ class RandomStream:
         np.random.seed(self._seed % 2**32)
         for generator in _torch_generators():
             generator.manual_seed(self._seed)
+
+
+def generators_now() -> list[object]:
+    """Equal to an earlier value if nothing has drawn from the global generators since."""
+    return _fingerprint(_get_state())
 
 
 def _torch_generators() -> list[torch.Generator]:
