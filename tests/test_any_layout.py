@@ -185,6 +185,16 @@ def test_no_bundled_network_is_stopped_under_the_default_layout(name):
         check_default_layout(undeclared, data.images()[rows].__getitem__, data.labels[rows])
 
 
+def test_an_output_that_only_ever_comes_second_is_no_reject():
+    def only_the_winner_is_true(images):
+        logits = prototype_model(LAYOUTS["dummies"])(images)
+        decoy = torch.arange(logits.shape[1]).to(logits) / 100
+        return nn.functional.one_hot(logits.argmax(1), logits.shape[1]) + decoy
+
+    defense = dawa.Defense(only_the_winner_is_true, CLASSES, input_shape=SHAPE)
+    check_default_layout(defense, IMAGES.__getitem__, LABELS)
+
+
 @pytest.mark.parametrize(
     "classes", [range(10), range(0, 500, 5), [0, 217, 482, 491, 497, 566, 701]]
 )

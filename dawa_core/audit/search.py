@@ -36,7 +36,7 @@ _CHECK_QUERIES, _FEWER_CHECK_QUERIES = 100, 20
 _FEWEST_TRIES = 5
 # Long runs on a model with honest gradients gain about 1% of the drop.
 _STILL_FALLING = 0.05
-_LONGER_STEPS = (100, 200, 400)
+_LONGER = [Round("Longer runs", *each) for each in ((100, 1), (200, 0.3), (400, 0.1))]
 
 BatchSearch = Callable[[Batch, Progress], Candidates]
 
@@ -140,20 +140,19 @@ class AuditSearch:
         if self.job.randomized:  # Its margins move by chance, and longer runs only pick luck.
             return
         standing = len(self._standing())
-        for steps in _LONGER_STEPS:
+        for longer in _LONGER:
             if gain <= _STILL_FALLING or not self.found.unbroken.any():
                 return
-            longer = Round("Longer runs", steps, 1)
             pairs = torch.cat([cascade.closest_pairs(), cascade.choose(longer)]).unique()
             self._round(longer, pairs, progress)
             gain = cascade.gain[pairs].cpu().median().item()
-            settled_at_once = gain <= _STILL_FALLING and steps == _LONGER_STEPS[0]
+            settled_at_once = gain <= _STILL_FALLING and longer is _LONGER[0]
             if settled_at_once and len(self._standing()) == standing:
                 return  # It changed nothing that a reader could act on.
             self.findings["not-converged"] = Finding(
                 "not-converged",
                 f"Twenty more steps took a further {first_gain:.0%} off the closest margins.",
-                f"Ran every survivor for up to {steps} more steps at a time"
+                f"Ran every survivor for up to {longer.steps} more steps at a time"
                 + (", until it settled." if gain <= _STILL_FALLING else ". It is still falling."),
             )
 

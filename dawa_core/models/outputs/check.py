@@ -10,6 +10,7 @@ from dawa_core.models.outputs.weighing import LEAST_IMAGES, best_layout
 from dawa_core.support.errors import DawaError
 
 _GLANCE_IMAGES = 32
+_SELDOM = 1 / 3
 
 
 def check_default_layout(defense: Defense, images_at: ImagesAt, labels: Tensor) -> None:
@@ -37,8 +38,15 @@ def check_default_layout(defense: Defense, images_at: ImagesAt, labels: Tensor) 
         in_doubt = is_other_sink(best_layout(glance, num_classes))
     if in_doubt:
         proposal = propose(probe_outputs(defense, images, labels), num_classes)
-        if is_other_sink(proposal.layout):
+        if is_other_sink(proposal.layout) and not (default.has_sink and _is_idle(proposal)):
             raise DawaError(_contradiction(defense, proposal))
+
+
+def _is_idle(proposal: OutputsProposal) -> bool:
+    """Its rejects seldom win. They only come second, as some do if the lower scores are noise."""
+    rejects = proposal.layout.rejects
+    caught = sum(row[output] for row in proposal.attacked for output in rejects) / proposal.images
+    return bool(rejects) and caught < _SELDOM and not proposal.is_clear
 
 
 def _contradiction(defense: Defense, proposal: OutputsProposal) -> str:
