@@ -13,6 +13,7 @@ from dawa_core.backends.tuning import Tuner
 from dawa_core.backends.wrappers import EOT_DRAWS, Averaged, Confirmed, with_surrogate
 from dawa_core.core.calling import Forward
 from dawa_core.core.defense import Defense, require_defense
+from dawa_core.core.goal import Goal
 from dawa_core.core.layout import Layout, is_right
 from dawa_core.core.tensors import working_copy
 from dawa_core.support.devices import Device, choose_device, computing
@@ -41,6 +42,8 @@ class Job:
     randomized: bool
     attackable: Tensor
     """The places of the images that are right when clean. On a randomized model, any might be."""
+    clean: tuple[nn.Module, Tensor]
+    """The module that was asked about the images, and its logits."""
     one_image: bool = False
     """The caller gave one CHW image, and gets one back."""
     draws_by_row: bool = False
@@ -63,7 +66,8 @@ class Job:
             clean = defense.logits(batch, RandomStream("clean"))
             randomized = len(batch) > 0 and defense.is_randomized(batch)
             attackable = (is_right(defense.layout.state(clean, labels)) | randomized).nonzero()
-        return cls(defense, batch, labels, tuner, randomized, attackable[:, 0], images.ndim == 3)
+        seen = randomized, attackable[:, 0], (defense.module, clean)
+        return cls(defense, batch, labels, tuner, *seen, images.ndim == 3)
 
     @property
     def device(self) -> torch.device:
@@ -112,6 +116,13 @@ class Job:
         if aimed_at is defense.module:
             return self._averaged(model, eot)
         return Confirmed(self._averaged(model, eot), self.real_model(seed, eot))
+
+    def clean_logits(self, guide: Model, batch: Batch) -> Tensor:
+        """The guide's, which need no further pass if it is the model as it was given."""
+        module, logits = self.clean
+        if self.randomized or self.defense.smooth is not None or self.defense.module is not module:
+            return guide.ask(batch.originals, Goal.of(guide.layout, batch.labels)).logits
+        return logits[batch.positions.to(logits.device)].to(self.device)
 
     def _averaged(self, model: Model, eot: int | None) -> Model:
         return Averaged(model, eot or EOT_DRAWS, self.draws_by_row) if self.randomized else model

@@ -84,7 +84,7 @@ class Cascade:
         self.threat, self.batch, self.seed = threat, batch, seed
         self.found = Candidates.of(batch.originals)
         self._rounds_run, layout = 0, self.exact.layout
-        clean = self.exact.ask(batch.originals, Goal.of(layout, batch.labels)).logits.nan_to_num()
+        clean = job.clean_logits(self.exact, batch).nan_to_num()
         ranked = layout.likeliest_wrong_outputs(clean, batch.labels, TARGETS)
         # Pairs lie rank by rank, so that an image's likelier targets are tried first.
         self.image = torch.arange(len(clean), device=clean.device).repeat(ranked.shape[1])
