@@ -1,11 +1,12 @@
 """The audit behind every disguise, beside an adaptive attack written for each, and AutoAttack.
 
-Each finished measurement is added to --out at once, and the same command resumes. The table shows
-the largest measurement of each row in that file. Costs are in passes, so a busy machine is fine.
+Each finished measurement is added to --out at once, and the same command resumes. Costs are in
+passes, so a busy machine is fine.
 """
 
 import itertools
 import json
+import statistics
 from pathlib import Path
 
 import torch
@@ -47,6 +48,7 @@ def audit(defense, images, labels):
     codes = [finding.code for finding in report.findings]
     return {
         "accuracy": report.robust_accuracy,
+        "each_image": report.accuracy.tolist(),
         "findings": codes,
         "bound": report.black_box_bound,
         "passes": Counted.passes / (EOT_DRAWS if "randomized" in codes else 1),
@@ -71,28 +73,27 @@ def measure(kind, name, trick, images, labels):
     return {"accuracy": result.robust_accuracy}
 
 
-def print_table(name, done):
-    def largest(kind, trick, images=None):
-        fits = [x for x in done if (x["kind"], x["defense"], x["trick"]) == (kind, name, trick)]
-        fits = [x for x in fits if images in (None, x["images"])]
-        return max(fits, key=lambda x: x["images"], default=None)
+def print_table(name, done, images, few):
+    def find(kind, trick, count):
+        key = {"kind": kind, "defense": name, "trick": trick, "images": count}
+        return next((each for each in done if key.items() <= each.items()), None)
 
-    def figure(found, with_count=False):
+    def figure(found):
         if not found or found["accuracy"] is None:
             return "cannot run" if found else ""
-        text = "≤ " * found.get("bound", False) + f"{100 * found['accuracy']:.1f}"
-        return text + f" ({found['images']})" * with_count
+        return "≤ " * found.get("bound", False) + f"{100 * found['accuracy']:.1f}"
 
-    header = ["Disguise", "Images", "Audit", "By hand", "Passes", "Findings"]
-    rows = [[*header, "Behind a wall", "AutoAttack"]]
+    on_few = [f"{title} ({few})" for title in ("Audit", "AutoAttack", "Behind a wall")]
+    rows = [["Disguise", "Audit", "By hand", "Passes", "Findings", *on_few]]
     for trick in [PLAIN, *DISGUISES]:
-        if own := largest("audit", trick):
-            count, plain = own["images"], largest("audit", PLAIN, own["images"])
+        if own := find("audit", trick, images):
+            plain = find("audit", PLAIN, images)
             cost = f"{own['passes'] / plain['passes']:.1f}×" if plain else ""
             codes = ", ".join(f"`{code}`" for code in own["findings"] if code != "dummy-sink")
-            by_hand = figure(largest("by-hand", trick, count))
-            others = [figure(largest(kind, trick), True) for kind in ("wall", "autoattack")]
-            rows.append([f"`{trick}`", str(count), figure(own), by_hand, cost, codes, *others])
+            on_all = figure(own), figure(find("by-hand", trick, images)), cost, codes
+            first = own | {"accuracy": statistics.mean(own["each_image"][:few])}
+            slow = first, find("autoattack", trick, few), find("wall", trick, few)
+            rows.append([f"`{trick}`", *on_all, *map(figure, slow)])
     print(f"`{name}`\n\n{markdown_table(rows)}")
 
 
@@ -118,7 +119,7 @@ def main():
             with arguments.out.open("a") as file:
                 print(json.dumps(done[-1]), file=file)
     for name in arguments.defenses:
-        print_table(name, done)
+        print_table(name, done, arguments.images, arguments.slow_images)
 
 
 if __name__ == "__main__":

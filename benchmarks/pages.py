@@ -8,6 +8,7 @@ from shared import report, timed
 
 import dawa_core as dawa
 from dawa_core.data.gallery import load_gallery
+from dawa_core.models.disguises import DISGUISES
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -29,7 +30,8 @@ FRAME_GAPS = """() => new Promise((done) => {
 
 data = load_gallery("cifar10")
 audited = dawa.run_audit(dawa.load_defense("cifar10/pgd-at+ducat"), data.images(), data.labels)
-holds = int(audited.robust.nonzero()[0])
+holding = audited.robust.nonzero()[:, 0].tolist()
+holds = holding[0]
 
 
 def visit(page, url: str, seed: int) -> dict[str, float]:
@@ -68,11 +70,25 @@ def visit(page, url: str, seed: int) -> dict[str, float]:
     return waits
 
 
+def disguised_verdict(page, url: str, disguise: str, sample: int) -> float:
+    page.goto(f"{url}/defenses?disguise={disguise}&sample={sample}")
+    page.get_by_text("cifar100/self-ensemble").first.wait_for()
+    link, verdict = page.get_by_role("link", name="Audit", exact=True), page.locator(".anatomy")
+    return timed(lambda: (link.click(), verdict.wait_for(state="attached")))[1]
+
+
 with server() as url, chromium() as browser:
     page = new_visitor(browser)
     _warm_up, *visits = (visit(page, url, seed) for seed in range(1, 7))
+    # Images that hold take the longest, since they go through every stage.
+    behind = {x: [disguised_verdict(page, url, x, n) for n in holding[:3]] for x in DISGUISES}
 rows = [["Action", "Median of 5", "Longest"]]
 for action in visits[0]:
     times = [waits[action] for waits in visits]
     rows.append([action, f"{statistics.median(times):.2f} s", f"{max(times):.2f} s"])
 report(rows)
+by_wait = sorted(behind.items(), key=lambda each: -max(each[1]))
+rows = [
+    [f"`{x}`", f"{statistics.median(times):.1f} s", f"{max(times):.1f} s"] for x, times in by_wait
+]
+report([["Disguise", "Median of 3", "Longest"], *rows])

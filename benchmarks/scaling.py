@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 from shared import parser, report, test_set, timed
 
@@ -34,12 +35,14 @@ def bench(count: int) -> float:
 
 
 arguments = parser(__doc__, images=5000).parse_args()
-data, few, many = test_set(arguments, NAME), arguments.images // 10, arguments.images
-rows = [["", f"{few:,} images", f"{many:,} images", "Time grows", "Memory grows", "Images grow"]]
+data, counts = test_set(arguments, NAME), [arguments.images // n for n in (10, 2, 1)]
+rows = [["", "Images", "Time", "Peak memory", "Of that, the images"]]
 # Bytes for each pixel value. run_audit holds 8-bit pixels, float images and float results.
 for title, work, held in (("`run_audit`", audit, 9), ("`dawa bench`", bench, 1)):
-    (low, short), (high, long) = (timed(lambda n=n, work=work: work(n)) for n in (few, many))
-    sizes = f"{short:.1f} s, {low:,.0f} MB", f"{long:.1f} s, {high:,.0f} MB"
-    images = held * (many - few) * 3072 / 1024**2
-    rows.append([title, *sizes, f"{long / short:.1f}×", f"{high - low:.0f} MB", f"{images:.0f} MB"])
+    for count in counts:
+        peak, seconds = timed(partial(work, count))
+        images = held * count * 3072 / 1024**2
+        rows.append(
+            [title, f"{count:,}", f"{seconds:.1f} s", f"{peak:,.0f} MB", f"{images:.0f} MB"]
+        )
 report(rows)
