@@ -17,6 +17,7 @@ from dawa_core.audit.opening.race import Race
 from dawa_core.models.bundled import BUNDLED
 
 CHECKS = ("Gradient checks", "Black-box check", "Transfer check")
+QUICK = [name for name in BUNDLED if name != "cifar100/self-ensemble"]
 RESNET, VIT = "timm/resnet18.a1_in1k", "google/vit-base-patch16-224"
 
 
@@ -47,7 +48,7 @@ def row(name, defense, images, labels, eps):
 
 
 options = parser(__doc__, images=1000)
-options.add_argument("--models", nargs="+", default=[*BUNDLED, RESNET, VIT])
+options.add_argument("--models", nargs="+", default=[*QUICK, RESNET, VIT])
 arguments = options.parse_args()
 
 rows = [["Model", "Images", "ε", "Audit", "Its time", "Opening", "Checks", "Share", "Findings"]]

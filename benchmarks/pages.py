@@ -31,7 +31,7 @@ FRAME_GAPS = """() => new Promise((done) => {
 data = load_gallery("cifar10")
 audited = dawa.run_audit(dawa.load_defense("cifar10/pgd-at+ducat"), data.images(), data.labels)
 holding = audited.robust.nonzero()[:, 0].tolist()
-holds = holding[0]
+holds = int((audited.robust & (audited.verdict.margin > 0.1)).nonzero()[0])  # With any seed.
 
 
 def visit(page, url: str, seed: int) -> dict[str, float]:
@@ -74,7 +74,11 @@ def disguised_verdict(page, url: str, disguise: str, sample: int) -> float:
     page.goto(f"{url}/defenses?disguise={disguise}&sample={sample}")
     page.get_by_text("cifar100/self-ensemble").first.wait_for()
     link, verdict = page.get_by_role("link", name="Audit", exact=True), page.locator(".anatomy")
-    return timed(lambda: (link.click(), verdict.wait_for(state="attached")))[1]
+    _, seconds = timed(lambda: (link.click(), verdict.wait_for(state="attached")))
+    # Its slower rows would compete with the next visit until the server missed this one.
+    page.get_by_role("link", name="Defenses", exact=True).click()
+    page.get_by_text("cifar100/self-ensemble").first.wait_for()
+    return seconds
 
 
 with server() as url, chromium() as browser:
