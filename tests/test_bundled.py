@@ -56,3 +56,8 @@ def test_the_first_defenses_gallery_has_both_lessons(flagship, gallery):
     blind, aware = (dawa.run_attack(flagship, *gallery, attack) for attack in ("pgd", "dawa"))
     assert aware.robust.any()
     assert ((blind.verdict.state == dawa.State.SINK) & aware.verdict.broken & blind.robust).any()
+
+
+def test_the_luck_of_the_draws_is_no_finding_on_the_self_ensemble():
+    audit = measured("cifar100/self-ensemble").score("audit")
+    assert [finding.code for finding in audit.findings] == ["randomized"]

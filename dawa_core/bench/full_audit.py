@@ -15,7 +15,7 @@ from dawa_core.audit.smallest_eps import Curve, SmallestEps
 from dawa_core.bench.outcomes import Arrays, as_arrays
 from dawa_core.core.findings import audit_beaten
 from dawa_core.core.layout import State
-from dawa_core.core.referee import verify
+from dawa_core.core.referee import BEYOND_LUCK, verify
 
 STANDARD_STEPS = 20
 STANDARD_TITLE = f"PGD-{STANDARD_STEPS}"
@@ -53,8 +53,7 @@ def _standard_attack(audit: Audit, job: Job, progress: Progress) -> AttackResult
 
 
 def _with_breaks(audit: Audit, job: Job, report: AuditReport, other: AttackResult) -> AttackResult:
-    # By over half of the draws, since on a randomized model two attacks differ by chance.
-    further = report.accuracy - other.accuracy > 0.5
+    further = report.accuracy - other.accuracy > BEYOND_LUCK
     if not further.any():
         return report
     adversarial = other.adversarial.where(further.view(-1, 1, 1, 1), report.adversarial)

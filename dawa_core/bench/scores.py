@@ -17,6 +17,7 @@ from dawa_core.bench.outcomes import Arrays
 from dawa_core.bench.plan import FOLDED_TWINS, Cell, PlannedDefense
 from dawa_core.core.findings import Finding, audit_beaten
 from dawa_core.core.layout import State
+from dawa_core.core.referee import BEYOND_LUCK
 from dawa_core.core.threat import Threat
 
 _Z = NormalDist().inv_cdf(0.975)
@@ -162,9 +163,8 @@ def read_scores(folders: Iterable[RunFolder]) -> list[Score]:
 
 
 def _beaten(audit: Score, run: list[Score]) -> Finding | None:
-    # By over half of the draws, since on a randomized model two attacks differ by chance.
     breaks = {
-        other.title: audit.outcomes["accuracy"] - other.outcomes["accuracy"] > 0.5
+        other.title: audit.outcomes["accuracy"] - other.outcomes["accuracy"] > BEYOND_LUCK
         for other in run
         if (other.cell.defense, other.cell.threat) == (audit.cell.defense, audit.cell.threat)
     }

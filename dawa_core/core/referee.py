@@ -16,6 +16,8 @@ from dawa_core.support.errors import DawaError
 from dawa_core.support.random_streams import RandomStream
 
 FRESH_DRAWS = 10
+BEYOND_LUCK = 0.75
+"""Two equal attacks' accuracies on an image differ by more in under one case in 2,000."""
 
 
 @dataclass(frozen=True)
