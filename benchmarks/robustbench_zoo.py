@@ -125,17 +125,22 @@ def judge(build, data_name, path):
         return STOPS, str(error).partition(". ")[0]
     expected = model(images)
 
-    def is_same(variant):
+    def is_same(answers):
+        opened, found = checkpoint, detection
+        if "architecture" in answers:  # Some are built only when they are named.
+            named = Overrides(architecture=answers["architecture"])
+            opened, found = examine(path, named, data, torch.device("cpu"), None, False)
+        variant = found.variant | answers
         # Far above float32 rounding, and far below what a wrong layer changes.
-        apart = (checkpoint.network(variant)(images) - expected).abs().max()
+        apart = (opened.network(variant)(images) - expected).abs().max()
         return variant["size"] == str(images.shape[-1]) and apart < 1e-3 * expected.abs().max()
 
     if not detection.unconfirmed:
-        return LOADS if is_same(detection.variant) else SILENT, ""
+        return LOADS if is_same({}) else SILENT, ""
     asked = [name for name in detection.unconfirmed if name in detection.variant.keys() - {"size"}]
     for values in product(*(detection.settings[name].choices for name in asked)):
         answers = dict(zip(asked, values, strict=True))
-        if "weights" not in detection.unconfirmed and is_same(detection.variant | answers):
+        if "weights" not in detection.unconfirmed and is_same(answers):
             return ASKS, " ".join(f"--{name} {value}" for name, value in answers.items())
     return STOPS, detection.question()[:200]
 
