@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from dawa_core.core.layout import State
 from dawa_core.core.referee import BEYOND_LUCK
 from dawa_core.core.threat import Threat
 
-_Z = NormalDist().inv_cdf(0.975)
+_Z = 1.959963984540054  # The normal distribution's 97.5th percentile.
 
 
 @dataclass(frozen=True)
@@ -38,13 +37,11 @@ class Share:
 
 
 def _wilson(successes: int, trials: int) -> tuple[float, float]:
-    """SciPy has it too, but takes half a second to import."""
-
-    def lower(k: int) -> float:
-        spread = _Z * math.sqrt(k * (trials - k) / trials + _Z**2 / 4)
-        return (k + _Z**2 / 2 - spread) / (trials + _Z**2) if k else 0.0
-
-    return lower(successes), 1 - lower(trials - successes)
+    """In Newcombe's form. SciPy has it too, but takes half a second to import."""
+    n, p, z = trials, successes / trials, _Z
+    scale = 2 * (n + z**2)
+    middle, half = (2 * n * p + z**2) / scale, z / scale * math.sqrt(4 * n * p * (1 - p) + z**2)
+    return middle - half if p > 0 else 0.0, middle + half if p < 1 else 1.0
 
 
 @dataclass(frozen=True)
