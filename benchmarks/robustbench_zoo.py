@@ -108,8 +108,12 @@ def fitted_to_images(model, classes):
 
 
 def judge(build, data_name, path):
-    with Unfilled():  # The keys alone stop most of the largest, so their weights are not drawn.
-        sets = find_weight_sets(build().state_dict(), path.name, has_known_keys)
+    try:
+        with Unfilled():  # The keys alone stop most of the largest, so their weights are not drawn.
+            keys = build().state_dict()
+    except ValueError:  # Geotorch checks the weights of a new layer.
+        keys = build().state_dict()
+    sets = find_weight_sets(keys, path.name, has_known_keys)
     if not any(each.is_known and not each.unexplained for each in sets):
         return STOPS, "No known network explains all of its keys."
     model = generated(build)
