@@ -78,6 +78,8 @@ def test_the_url_holds_only_what_was_chosen(visit, url):
     page = visit("sink?left=pgd&right=pgd&sample=1&target=0")
     expect(page.get_by_role("switch", name="Mark the whole gallery")).to_be_checked()
     choose(page, "Defense", "cifar100/pgd-at")
+    # While the page is redrawn, the old switch stands beside the new one.
+    expect(page.get_by_role("switch", name="Mark the whole gallery", checked=True)).to_have_count(0)
     expect(page.get_by_role("switch", name="Mark the whole gallery")).not_to_be_checked()
     expect(page.locator(".strip .flag").first).to_have_text("wrong")
     expect(page.locator(".strip [aria-pressed=true] .flag")).to_have_count(0)
