@@ -1,5 +1,5 @@
-// Plays the frames of one attack in the markup of player.html. It needs shared.js and figure.js,
-// and no server:
+// Plays the frames of one attack in the markup of player.html. It needs shared.js, figure.js and
+// player_saving.js, and no server:
 //
 //   new Player(root).show(recording)        // recording is Frames.recording(), as JSON
 //
@@ -43,8 +43,8 @@ class Player {
     };
     chart.onpointermove = (event) => chart.hasPointerCapture(event.pointerId) && this.scrubTo(this.iterationAt(event));
     followWidth(chart, plot);
-    this.parts.save.replaceChildren(saveButtons("attack", () => this.forPrint(), () => this.rows()));
-    this.parts.saveBars.replaceChildren(saveButtons("logits", () => this.barsForPrint(), () => this.barRows()));
+    this.parts.save.replaceChildren(saveButtons("attack", () => plotsForPrint(this), () => plotRows(this)));
+    this.parts.saveBars.replaceChildren(saveButtons("logits", () => barsForPrint(this), () => barRows(this)));
     new ResizeObserver(() => this.setup && chart.clientWidth && this.draw()).observe(chart);
   }
 
@@ -311,50 +311,5 @@ class Player {
     Object.assign(layout.xaxis, { range: [from, to], tickvals: [this.cleanX, ...ticks], ticktext });
     layout.yaxis.range = [low - margin, high + 2.5 * margin]; // Room for the success tag.
     await Plotly.react(plot, traces, layout, { staticPlot: true });
-  }
-
-  // Saving
-
-  // On the page, the readouts name the curves. On paper, a legend and the axes must.
-  forPrint() {
-    const { data, layout } = JSON.parse(JSON.stringify({ data: this.parts.plot.data, layout: this.parts.plot.layout }));
-    const { names, axes, frame } = this.setup.print;
-    for (const [axis, text] of Object.entries(axes)) layout[axis].title = { text };
-    // A column has room for fewer ticks, and none for 0 beside "clean".
-    const fits = (_, n, ticks) => n === 0 || (n > 1 && (ticks.length < 8 || n % 2));
-    for (const name of ["tickvals", "ticktext"]) layout.xaxis[name] = layout.xaxis[name].filter(fits);
-    const named = data.map((trace) => ({ ...trace, name: names[trace.name], showlegend: trace.name in names }));
-    return { data: named, layout: { ...layout, ...frame } };
-  }
-
-  // A trace for each class's first output, one for its second, and so on. These grow from zero.
-  barsForPrint() {
-    const rows = this.frame.bars;
-    const drawn = [...this.parts.bars.querySelectorAll(":scope > div")];
-    const trace = (_, n) => ({
-      type: "bar",
-      orientation: "h",
-      x: rows.map(({ bars }) => bars[n]?.[1]),
-      marker: {
-        color: drawn.map((row) => getComputedStyle(row.children[n] ?? row).getPropertyValue("--tone")),
-        opacity: drawn.map((row) => (row.children[n]?.matches(".twin") ? 0.5 : 1)),
-      },
-    });
-    const data = Array.from({ length: Math.max(...rows.map(({ bars }) => bars.length)) }, trace);
-    const ticktext = rows.map(({ name }) => element("span", {}, name).innerHTML); // Plotly reads HTML.
-    const yaxis = { tickvals: [...rows.keys()], ticktext, autorange: "reversed" };
-    const { template } = this.setup.figure.layout;
-    return { data, layout: { template, height: 340, showlegend: false, xaxis: { title: { text: "logit" } }, yaxis } };
-  }
-
-  barRows() {
-    return [["class", "output", "logit"], ...this.frame.bars.flatMap(({ name, bars }) => bars.map(([output, value]) => [name, output, value]))];
-  }
-
-  rows() {
-    const fields = ["z_true", "z_dummy", "runner_up", "rival", "alpha", "distance", "at_bound"];
-    const titles = fields.map((field) => (field === "distance" && this.setup.unit ? "distance, in 1/255" : field));
-    const row = (frame) => [frame.iterate ?? frame.iteration, ...fields.map((field) => frame[field]), frame.tone.replace("tone-", "")];
-    return [["iteration", ...titles, "state"], ...[this.setup.clean, ...this.frames.slice(0, this.shown + 1)].map(row)];
   }
 }
