@@ -34,8 +34,10 @@ class _DrawWatch(TorchFunctionMode):
         return result
 
 
-def draws_by_row(model: Forward, image: Tensor) -> bool:
+def draws_by_row(model: Forward, image: Tensor, batch_size: int) -> bool:
     """False in any doubt, which only costs time."""
+    if batch_size < _ROWS:  # The test's batch may not fit, and few draws could share a call.
+        return False
     copies = image.expand(_ROWS, -1, -1, -1)
     with RandomStream("rows").active():
         with _DrawWatch() as watch:

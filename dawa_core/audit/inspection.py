@@ -127,6 +127,9 @@ def _inspect(job: Job) -> Inspection:
         action = action if opening.anatomy else f"Its gradient may mislead. {ONLY_A_BOUND}"
         findings.append(Finding("inference-optimization", f"A forward pass ran {passes}.", action))
 
+    by_row = randomized and not aided
+    by_row = by_row and draws_by_row(job.tuner.untuned, probe[0], job.tuner.batcher.size)
+
     second_tries = {}
     for view in opening.second_best:
         name = "Another view of the core" if view else "The gradient as it is given"
@@ -139,7 +142,7 @@ def _inspect(job: Job) -> Inspection:
         opening=opening,
         scale=spread / _USUAL_SPREAD,
         randomized=randomized,
-        draws_by_row=randomized and not aided and draws_by_row(job.tuner.untuned, probe[0]),
+        draws_by_row=by_row,
         has_gradient=has_gradient,
         needs_black_box=not has_gradient or bool(watch.count and not opening.anatomy),
         findings=findings,
