@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import shutil
 from xml.etree import ElementTree
 
 import numpy as np
@@ -263,24 +264,48 @@ def test_names_with_markup_stay_text_on_the_users_own_model(read, tmp_path):
     is_inert()
 
 
-def test_only_an_earlier_export_is_replaced_and_only_by_a_whole_one(site, tmp_path):
-    ours = (site / "index.html").read_bytes()
-    (tmp_path / "index.html").write_text("My home page")
-    with pytest.raises(dawa.DawaError, match="not from dawa export"):
-        write_site(tmp_path, [("index.html", ours)])
-    assert (tmp_path / "index.html").read_text() == "My home page"
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
+
+def test_a_second_export_replaces_the_first_and_keeps_the_users_files(site, tmp_path):
+    folder, recording = tmp_path / "site", (site / "recordings/0-lesson.js").read_bytes()
+    shutil.copytree(site, folder)
+    users = {
+        "notes.txt": b"Week 3",
+        "recordings/lecture.mp4": b"My lecture",
+        "recordings/last year/0-lesson.js": recording,
+        "recordings/0-lesson copy.js": recording,
+        "recordings/2026-10-dawa.js": b"alert('My script')",
+    }
+    # As version 0.1.0 wrote them, of a defense that the new export does not have.
+    released = b'document.currentScript.packed = "H4sIAAAAAAAAA6uuBQBDv6ajAgAAAA==";\n'
+    earlier = {f"recordings/1-{name}.js": released for name in ("lesson", "19-sink", "3-pgd")}
+    for name, content in (users | earlier).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    write_site(folder, contents(site).items())
+    assert contents(folder) == contents(site) | users
+    write_site(folder, [("index.html", b"Only this")])
+    assert contents(folder) == users | {"index.html": b"Only this"}
+
+
+@pytest.mark.parametrize("name", ["index.html", "recordings/plotly.js"])
+def test_an_export_is_refused_where_it_would_replace_a_users_file(site, tmp_path, name):
+    shutil.copytree(site, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_text("Mine")
+    with pytest.raises(dawa.DawaError, match=f"{name} is not from dawa export"):
+        write_site(tmp_path, contents(site).items())
+    assert contents(tmp_path) == contents(site) | {name: b"Mine"}
+
+
+def test_an_export_that_fails_leaves_the_earlier_one_whole(site, tmp_path):
     def failing():
-        yield "recordings/half.js", b""
+        yield "recordings/0-lesson.js", b"Half"
         raise dawa.DawaError("The model has no gradient.")
 
-    def held():
-        return {path.name for path in tmp_path.rglob("*")} - {"index.html", "recordings"}
-
-    (tmp_path / "index.html").rename(tmp_path / "mine.html")
-    write_site(tmp_path, [("recordings/old.js", b""), ("index.html", ours)])
+    shutil.copytree(site, tmp_path, dirs_exist_ok=True)
     with pytest.raises(dawa.DawaError, match="no gradient"):
         write_site(tmp_path, failing())
-    assert held() == {"mine.html", "old.js"}
-    write_site(tmp_path, [("recordings/new.js", b""), ("index.html", ours)])
-    assert held() == {"mine.html", "new.js"}
+    assert contents(tmp_path) == contents(site)
