@@ -111,6 +111,13 @@ class Method:
             loss = self.objective.cross_entropy(apart[1], labels)
         return loss + self.objective.extra(*apart, labels) if self.objective.extra else loss
 
+    def weights(self) -> list[float]:
+        """The numbers that shape the losses."""
+        weights = [MART_WEIGHT, MART_START_SPREAD, CONSISTENCY_TEMPERATURE]
+        if self.sink:
+            weights += [self.sink.clean_weight_on_true, self.sink.attacked_weight_on_true]
+        return weights
+
     def layout(self, num_classes: int) -> Layout:
         return (self.sink.layout if self.sink else Layout.plain)(num_classes)
 

@@ -27,6 +27,12 @@ class Phase:
     """Share of the phase over which the attack's ε grows from zero."""
     trains_sink: bool = False
 
+    def as_data(self) -> dict[str, object]:
+        """With the schedule as its values, at the start, middle and end of each epoch."""
+        moments = [epoch + part for epoch in range(self.epochs) for part in (0.01, 0.5, 0.99)]
+        factors = [self.rate_factor(moment / self.epochs) for moment in moments]
+        return {**vars(self), "rate_factor": factors}
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -114,6 +120,20 @@ class TrainingSettings:
             return [late]
         return [first, late] if has_sink or recipe.late_without_sink else [first]
 
+    def resolved(self) -> dict[str, object]:
+        """What the method's and the recipe's names stand for in this run, as plain data."""
+        recipe = RECIPES[self.recipe]
+        optimizer = recipe.optimizer(nn.Linear(1, 1, device="meta"))
+        return {
+            "architecture": self.architecture or recipe.architecture,
+            "optimizer": {"kind": type(optimizer).__name__, **_numbers_of(optimizer)},
+            "phases": [phase.as_data() for phase in self.phases()],
+            "loss weights": find_method(self.method).weights(),
+            "ε": TRAINING_EPS,
+            "batch size": recipe.batch_size,
+            "precision and split": recipe.as_published,
+        }
+
     def command(self, data: str, validate_on: str | None, out: Path) -> str:
         """The command for this run. Folders are left out, since cards are shared."""
         words = ["dawa", "train"]
@@ -122,6 +142,13 @@ class TrainingSettings:
             if value is not None:
                 words += [_flag(name), value.name if isinstance(value, Path) else str(value)]
         return shlex.join(words)
+
+
+def _numbers_of(optimizer: torch.optim.Optimizer) -> dict[str, float]:
+    """Switches that are off are left out, since a newer torch may have more of them."""
+    constants = {name: value for name, value in vars(type(optimizer)).items() if name.isupper()}
+    settings = constants | optimizer.defaults
+    return {name: n for name, n in settings.items() if isinstance(n, int | float) and n}
 
 
 def _flag(name: str) -> str:

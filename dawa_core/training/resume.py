@@ -4,6 +4,7 @@ import io
 import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,15 +12,18 @@ from torch.utils._pytree import tree_map_only
 
 from dawa_core.support.errors import DawaError
 from dawa_core.support.files import write_atomically
+from dawa_core.training.recipes import TrainingSettings
+from dawa_core.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
 class TrainingState:
     path: Path
+    settings: TrainingSettings
     fingerprint: str
-    """Names the settings and data, so that one run never continues another."""
+    """Names the command and the data, so that one run never continues another."""
     network: nn.Module
     optimizer: torch.optim.Optimizer
     history: list[dict[str, float]] = field(default_factory=list)
@@ -28,6 +32,8 @@ class TrainingState:
     def save(self) -> None:
         content = {
             "format_version": FORMAT_VERSION,
+            "release": __version__,
+            "recipe": self.settings.resolved(),
             "fingerprint": self.fingerprint,
             "network": self.network.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -39,20 +45,37 @@ class TrainingState:
         write_atomically(self.path, buffer.getvalue())
 
     def restore(self) -> None:
-        remedy = f"delete {self.path} to start again."
+        remedy = f"choose another --out, or delete {self.path} to start again."
         try:
             content = torch.load(self.path, map_location="cpu", weights_only=True)
         except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
             raise DawaError(f"The checkpoint is unreadable: {remedy}") from error
         if content["format_version"] > FORMAT_VERSION:
-            raise DawaError(f"The checkpoint is from a newer DAWA Lab: upgrade, or {remedy}")
+            raise DawaError(f"The checkpoint is from a newer DAWA Lab: upgrade, {remedy}")
         # A run that has not finished an epoch has nothing to protect.
         if not content["history"]:
             return
-        if content["fingerprint"] != self.fingerprint:
-            raise DawaError(
-                f"An unfinished run had other settings or data: repeat its command, or {remedy}"
-            )
+        if obstacle := self._obstacle(content):
+            raise DawaError(f"An unfinished run {obstacle}, {remedy}")
         self.network.load_state_dict(content["network"])
         self.optimizer.load_state_dict(content["optimizer"])
         self.history, self.seconds = content["history"], content["seconds"]
+
+    def _obstacle(self, content: dict[str, Any]) -> str | None:
+        """Why going on would end in a model that neither the stored run nor this one gives."""
+        if content["fingerprint"] != self.fingerprint:
+            return "had other settings or data: repeat its command"
+        if content["format_version"] == 1:
+            # It records no recipe. Two releases wrote it, which trained alike only with `quick`.
+            if self.settings.recipe == "quick":
+                return None
+            return (
+                f"is from DAWA Lab 0.1.0, which had two {self.settings.recipe} recipes: "
+                "finish it with the installation that began it"
+            )
+        if content["release"] != __version__:
+            return f"is from DAWA Lab {content['release']}: finish it with that release"
+        recipe = self.settings.resolved()
+        if changed := [name for name in recipe if content["recipe"].get(name) != recipe[name]]:
+            return f"had a recipe with other {', '.join(changed)}: restore that recipe"
+        return None

@@ -101,6 +101,7 @@ class Trainer:
         parent_hash = self.parent.weight_hash if self.parent else ""
         self.state = TrainingState(
             out.with_name(out.name + ".resume"),
+            settings,
             " ".join([self.command, self.data_hash, labels_hash, parent_hash]),
             self.network,
             self.recipe.optimizer(self.network),
