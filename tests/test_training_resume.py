@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 from toys import ROOT
 
 from dawa_core import DawaError
@@ -84,3 +85,28 @@ def test_a_changed_recipe_or_release_is_refused_and_loses_nothing(
             begin(tmp_path)
     assert stored.read_bytes() == before
     assert len(begin(tmp_path).state.history) == 1
+
+
+def test_a_second_run_on_one_output_is_refused_from_the_start(tmp_path):
+    first = begin(tmp_path, validation=load_dataset(RELEASED / "shades.npz"))
+    for seed, name in ((1, first.out.name), (0, first.out.name), (1, first.best_out.name)):
+        with pytest.raises(DawaError, match="Another run is training"):
+            begin(tmp_path, seed=seed, name=name)
+    list(first.run())
+    with pytest.raises(DawaError, match="exists already"):
+        begin(tmp_path, seed=1)
+    assert read_card(first.out).seed == 0
+    assert set(tmp_path.iterdir()) == {first.out, first.best_out}
+
+
+def test_a_file_that_appears_meanwhile_is_kept_and_so_is_the_model(tmp_path):
+    first = begin(tmp_path)
+    first.out.write_text("somebody's")
+    with pytest.raises(DawaError, match="Move that file away"):
+        list(first.run())
+    assert first.out.read_text() == "somebody's"
+    first.out.unlink()
+    second = begin(tmp_path)
+    assert list(second.run()) == []
+    assert torch.equal(second.network[-1].weight, first.network[-1].weight)
+    assert len(read_card(second.out).history) == 3

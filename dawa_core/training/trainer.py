@@ -4,6 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from dawa_core.support.random_streams import RandomStream
 from dawa_core.training.batches import crop_and_flip, training_attack
 from dawa_core.training.networks import continue_with_sink, new_network
 from dawa_core.training.objectives import MART_START_SPREAD, find_method
+from dawa_core.training.outputs import check_unused, reserved
 from dawa_core.training.recipes import RECIPES, TRAINING_EPS, Phase, TrainingSettings
 from dawa_core.training.resume import TrainingState
 
@@ -56,8 +58,7 @@ class Trainer:
     ) -> None:
         if len(data) < MIN_IMAGES or len(data.class_names) < 2:
             raise DawaError(f"Training needs at least {MIN_IMAGES} images and 2 classes.")
-        if out.exists():
-            raise DawaError(f"{out} exists already. Choose another --out, or delete it.")
+        check_unused(out)
         self.settings, self.data, self.out = settings, data, out
         self.device = choose_device(device)
         self.recipe = RECIPES[settings.recipe]
@@ -106,14 +107,35 @@ class Trainer:
             self.network,
             self.recipe.optimizer(self.network),
         )
-        if self.state.path.exists():
-            self.state.restore()
-        elif self.best_out and self.best_out.exists():
-            raise DawaError(f"{self.best_out} exists already. Choose another --out, or delete it.")
-        # Fails now, not after the first epoch, if the folder cannot be written.
-        self.state.save()
+        self._reservations = self._take_outputs()
+
+    def _take_outputs(self) -> ExitStack:
+        """Reserve the output files until `run` ends, and resume from what is stored for them."""
+        with ExitStack() as reservations:
+            reservations.enter_context(reserved(self.out))
+            check_unused(self.out)  # Its last holder may have finished just now.
+            if self.state.path.exists():
+                self.state.restore()
+            if self.best_out:
+                reservations.enter_context(reserved(self.best_out))
+                if not self.state.history:
+                    check_unused(self.best_out)
+            # Fails now, not after the first epoch, if the folder cannot be written.
+            self.state.save()
+            return reservations.pop_all()
 
     def run(self) -> Iterator[TrainingProgress]:
+        with self._reservations:
+            yield from self._train_epochs()
+            if self.out.exists():
+                raise DawaError(
+                    f"Something else has written {self.out} meanwhile. Move that file away and "
+                    "repeat the command, which then saves the trained model at once."
+                )
+            save_network(self.out, self.network, self._card())
+            self.state.path.unlink()
+
+    def _train_epochs(self) -> Iterator[TrainingProgress]:
         # A small data set gets small batches: batch norm's statistics need steps to settle.
         batch_size = min(self.recipe.batch_size, max(8, len(self.training) // 16))
         costs = [self._passes_per_image(phase) for phase, _ in self.epochs]
@@ -143,8 +165,6 @@ class Trainer:
                 save_network(self.best_out, self.network, self._card())
             self.state.save()
             yield TrainingProgress(sum(costs[: epoch + 1]) / sum(costs), report)
-        save_network(self.out, self.network, self._card())
-        self.state.path.unlink()
 
     def _step(
         self, batch: Tensor, phase: Phase, in_phase: float, generator: torch.Generator
