@@ -11,6 +11,7 @@ from dawa_core.core.calling import Forward, SafeCall, as_module, device_of, habi
 from dawa_core.core.conforming import conformed
 from dawa_core.core.layout import Layout
 from dawa_core.core.preprocessing import InputShape
+from dawa_core.core.published import Published
 from dawa_core.core.tensors import as_batch, as_labels, check_range, working_copy
 from dawa_core.support.batching import Batcher
 from dawa_core.support.devices import CPU, reproducible
@@ -39,6 +40,7 @@ class Defense:
         smooth: An easier output of the same model, such as an ensemble's mean, for gradient
             attacks to aim at. Only the module itself decides what is broken.
         name: For pages and reports.
+        published: Somebody else's figures for this model, which reports set beside their own.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Defense:
         outputs: Iterable[int | None] | Layout | str | None = None,
         smooth: Forward | None = None,
         name: str | None = None,
+        published: Published | None = None,
     ) -> None:
         if not callable(module):
             raise DawaError(f"A Defense needs a torch module, not {type(module).__name__}.")
@@ -76,6 +79,7 @@ class Defense:
         self.surrogate = None if surrogate is None else as_module(surrogate)
         self.smooth = None if smooth is None else as_module(smooth)
         self.name = name or type(module).__name__
+        self.published = published
         self.outputs_given = outputs is not None
         self._conforms = False
         self._stream = RandomStream("defense")
