@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from dawa_core.data.array_files import Array, open_arrays
-from dawa_core.data.labelled import Dataset, Listing, check_memory
+from dawa_core.data.labelled import Dataset, Listing, Reader, check_memory
 from dawa_core.data.labels import MAX_CLASSES, numbered_classes
+from dawa_core.data.splits import split_in, splits_in_column
 from dawa_core.support.errors import DawaError
 
 _IMAGE_WORDS = ("images", "image", "imgs", "data", "x")
@@ -19,27 +21,46 @@ _LABEL_WORDS = ("labels", "label", "targets", "y")
 _TEST_SPLITS, _TRAINING_SPLITS = ("test", "", "val", "valid"), ("train", "")
 
 
-def list_arrays(path: Path, train: bool) -> Listing:
+def list_arrays(path: Path, train: bool, named: str | None) -> Listing:
     arrays = open_arrays(path)
     if list(arrays) == ["arr_0"] and path.suffix.lower() == ".npy":
         return from_arrays(path.name, arrays["arr_0"], _labels_beside(path))
     classes = next((arrays[key][...] for key in ("classes", "class_names") if key in arrays), None)
-    for split in [""] * ("images" in arrays) + [*(_TRAINING_SPLITS if train else _TEST_SPLITS)]:
+    wanted: tuple[str, ...] = _TRAINING_SPLITS if train else _TEST_SPLITS
+    if named and split_in(named):
+        wanted = (*(s for s in ("train", *_TEST_SPLITS) if split_in(s) == split_in(named)), "")
+    elif "images" in arrays:
+        wanted = ("", *wanted)
+    for split in wanted:
         images, labels = (_find(arrays, words, split) for words in (_IMAGE_WORDS, _LABEL_WORDS))
         if images is not None and labels is not None:
-            return from_arrays(path.name, images, labels[...], classes)
-    others = _TEST_SPLITS if train else _TRAINING_SPLITS
-    if held := next((s for s in others if s and _find(arrays, _IMAGE_WORDS, s) is not None), None):
-        raise DawaError(
-            f"{path.name} holds only a {held} split. To use it all the same, "
-            "save it with numpy.savez(file, images=..., labels=...)."
-        )
+            listing = from_arrays(path.name, images, labels[...], classes)
+            count, word = len(listing.labels), split_in(split)
+            return replace(listing, splits=[word] * count if word else _splits(arrays, labels))
+    for split in ("train", *_TEST_SPLITS):
+        if split and split not in wanted and _find(arrays, _IMAGE_WORDS, split) is not None:
+            raise DawaError(
+                f"{path.name} holds only a {split} split. To use it all the same, "
+                f"give {path.name}@{split}."
+                if named is None
+                else f"{path.name} has no {named} split. Give one that it has, such as @{split}."
+            )
     if list(arrays) == ["arr_0", "arr_1"]:
         return from_arrays(path.name, arrays["arr_0"], arrays["arr_1"][...])
     raise DawaError(
         f"{path.name} needs arrays named images and labels; it has {list(arrays)[:5]}. "
         "Save it with numpy.savez(file, images=..., labels=...)."
     )
+
+
+def _splits(arrays: dict[str, Array], labels: Array) -> list[str] | None:
+    for title, array in arrays.items():
+        is_column = array.shape == labels.shape[:1] and not array.dtype.hasobject
+        if is_column and array is not labels:
+            cells = _texts(array[...])
+            if splits := splits_in_column(title.replace("_", "").removesuffix("s"), cells):
+                return splits
+    return None
 
 
 def _find(arrays: dict[str, Array], words: Sequence[str], split: str) -> Array | None:
@@ -82,6 +103,11 @@ def from_arrays(
             )
         return Dataset(name, pixels, rows, []).fitted(shape).pixels
 
+    return with_labels(name, labels, classes, read)
+
+
+def with_labels(name: str, labels: np.ndarray, classes: np.ndarray | None, read: Reader) -> Listing:
+    """From each image's index, name or one-hot row."""
     if labels.ndim == 1 and labels.dtype.kind in "SU":
         return Listing.by_names(name, _texts(labels), read)
     indices = as_indices(name, labels)

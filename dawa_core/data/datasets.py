@@ -12,16 +12,23 @@ from dawa_core.data.gallery import GALLERIES, gallery_for, load_gallery
 from dawa_core.data.labelled import Dataset, Listing, reading
 from dawa_core.data.labels import is_numbered
 from dawa_core.data.matching import relabelled
+from dawa_core.data.robustbench import robustbench_images
 from dawa_core.data.sampling import choose
+from dawa_core.data.splits import one_split
 from dawa_core.data.tables import TABLE_SUFFIXES
+from dawa_core.data.tags import Tags, take_tags
 from dawa_core.data.trees import open_tree
+from dawa_core.data.unread import refuse_unread_formats
 from dawa_core.support.errors import DawaError
 
 __all__ = ["DataSource", "Dataset", "list_dataset", "load_dataset", "read_listing", "relabelled"]
 
 DataSource = str | Path | Dataset
 
-_KINDS = "an .npz or .npy file, a folder or zip of class folders, a CSV of labels or a CIFAR batch"
+_KINDS = (
+    "an .npz, .npy or Parquet file, a folder or zip of class folders, a CSV of labels "
+    "or a CIFAR batch"
+)
 
 
 def load_dataset(
@@ -38,8 +45,9 @@ def load_dataset(
 
     Args:
         source: A file of arrays (.npz, .npy, .pt), a folder or zip of class folders, a CSV of
-            labels, a CIFAR batch file, `gallery`, or `cifar10` or `cifar100`, which download on
-            first use.
+            labels, Parquet files, a CIFAR batch file, `gallery`, or `cifar10` or `cifar100`,
+            which download on first use. A path may end in a split such as `@val`, in a depth such
+            as `@12bit`, or in `@robustbench` for that benchmark's 5,000 ImageNet images.
         train: Take the training split, where the source has both.
         class_names: The defense's `class_names`. The labels then are indices into them, and not
             into the set's own classes.
@@ -60,27 +68,39 @@ def list_dataset(
         return Listing.of(source)
     if source == "gallery":
         return Listing.of(_gallery(class_names))
-    path = Path(source).expanduser()
+    path, tags = take_tags(source)
     with reading(path.name):
         if source in ("cifar10", "cifar100"):
             return download_cifar(str(source), train)
-        if listing := source and _list_path(path, train):
-            return listing
-    raise DawaError(f"No data set {str(source)!r}. Give cifar10, cifar100, gallery, {_KINDS}.")
+        listing = _list_path(path, train, tags) if source else None
+    if listing is None:
+        raise DawaError(f"No data set {str(source)!r}. Give cifar10, cifar100, gallery, {_KINDS}.")
+    if tags.robustbench:
+        return robustbench_images(listing)
+    return one_split(listing, path.name, train, tags.split)
 
 
-def _list_path(path: Path, train: bool) -> Listing | None:
+def _list_path(path: Path, train: bool, tags: Tags) -> Listing | None:
     suffix = path.suffix.lower()
     if tree := open_tree(path):
-        return list_folder(tree)
+        shards = [file for file in tree.files if file.lower().endswith(".parquet")]
+        if shards and path.is_dir() and not tree.images():
+            from dawa_core.data.parquet import list_parquet_folder  # pyarrow is slow to import.
+
+            return list_parquet_folder(path, shards, train, tags)
+        return list_folder(tree, tags)
+    if path.is_file():
+        refuse_unread_formats([path.name])
     if suffix in TABLE_SUFFIXES and (tree := open_tree(path.parent)) and path.name in tree.files:
-        return list_table(tree, path.name)
+        return list_table(tree, path.name, tags)
     if not path.is_file():
         return None
+    if suffix == ".parquet":
+        from dawa_core.data.parquet import list_parquet
+
+        return list_parquet(path.name, [path], tags)
     if suffix in ARRAY_SUFFIXES or zipfile.is_zipfile(path):
-        return list_arrays(path, train)
-    if suffix in (".tar", ".gz", ".tgz", ".7z", ".rar"):
-        raise DawaError(f"{path.name} is an archive, but not a zip. Unpack it first.")
+        return list_arrays(path, train, tags.split)
     if batch := list_batch(path):
         return batch
     raise DawaError(f"{path.name} is not a data set, or is cut off. Give {_KINDS}.")

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from dawa_core.data.images import read_levels
+from dawa_core.data.images import decode_image
 from dawa_core.data.labelled import Dataset
 from dawa_core.data.labels import classes_named
 from dawa_core.support.errors import DawaError
@@ -23,7 +23,7 @@ def load_gallery(name: str) -> Dataset:
     folder = ASSETS / "gallery" / name
     files = sorted(folder.glob("*.png"))
     with torch.inference_mode(False):
-        pixels = torch.stack([read_levels(file, GALLERY_SHAPE) for file in files])
+        pixels = torch.stack([decode_image(file) for file in files])
         labels = torch.tensor([int(file.stem.split("_")[1]) for file in files], device="cpu")
     class_names = (folder / "classes.txt").read_text(encoding="utf-8").split()
     return Dataset("gallery", pixels, labels, class_names)

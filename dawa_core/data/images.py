@@ -7,13 +7,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-import torch
 from pi_heif import register_heif_opener
-from PIL import ExifTags, Image, ImageCms, ImageOps, JpegImagePlugin, UnidentifiedImageError
+from PIL import (
+    ExifTags,
+    Image,
+    ImageCms,
+    ImageFile,
+    ImageOps,
+    JpegImagePlugin,
+    UnidentifiedImageError,
+)
 from torch import Tensor
 
+from dawa_core.data.depth import deep_pixels, is_deep
 from dawa_core.data.fitting import fit_levels, from_pillow, to_pillow
+from dawa_core.data.tags import Tags, take_tags
 from dawa_core.support.batching import is_out_of_memory
 from dawa_core.support.errors import DawaError
 
@@ -24,6 +32,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF", "PPM")
 
 ImageSource = str | Path | bytes
 
+_NO_TAGS = Tags()
 _QUARTER_TURNS = (5, 6, 7, 8)
 _DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error)
 
@@ -35,16 +44,13 @@ def read_image(source: ImageSource, shape: Sequence[int], name: str | None = Non
 
     Args:
         source: A path, or the bytes of a file: PNG, JPEG, WebP, BMP, TIFF, GIF, AVIF, HEIC or PPM.
+            A path that ends in `@12bit` says how many of a 16-bit file's bits are in use.
         shape: (channels, height, width). An image of another size is cropped to its middle and
             resized. Give the defense's own `input_shape`, which brings its preprocessing along.
         name: What error messages call the image. The default is the file's name.
     """
-    return read_levels(source, shape, name) / 255
-
-
-def read_levels(source: ImageSource, shape: Sequence[int], name: str | None = None) -> Tensor:
-    """The same as uint8."""
-    return fit_levels(decode_image(source, name)[None], shape)[0]
+    tags = Tags() if isinstance(source, bytes) else take_tags(source)[1]
+    return fit_levels(decode_image(source, name, tags)[None], shape)[0] / 255
 
 
 def image_size(source: ImageSource, name: str | None = None) -> tuple[int, int]:
@@ -64,22 +70,33 @@ def encode_png(image: Tensor) -> bytes:
     return file.getvalue()
 
 
-def decode_image(source: ImageSource, name: str | None = None) -> Tensor:
+def decode_image(source: ImageSource, name: str | None = None, tags: Tags = _NO_TAGS) -> Tensor:
     """The whole picture as a viewer shows it. CHW: uint8, or floats in [0, 1] if it is deeper."""
     with _opened(source, name) as image:
+        if tags.robustbench:  # Their loader turns no photo upright, and applies no profile.
+            return from_pillow(image.convert("RGB"))
+        if is_deep(image):
+            return deep_pixels(
+                image, lambda: _opened(source, name), _name_of(source, name), tags.bits
+            )
         if image.width * image.height > MAX_PIXELS:
             image.draft(None, (image.width // 4, image.height // 4))
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith(("I", "F")):
-            return _deep_grey(image, _name_of(source, name))
         return from_pillow(_opaque(image))
+
+
+def has_deep_pixels(source: ImageSource, name: str) -> bool:
+    with _opened(source, name) as image:
+        return is_deep(image)
 
 
 def is_image(name: str, source_of: Callable[[str], ImageSource]) -> bool:
     """By the extension, so that a damaged image is reported and not skipped; else by content."""
     if Image.registered_extensions().get(Path(name).suffix.lower()) in (*FORMATS, "MPO"):
         return True
+    if name.lower().endswith(".xml"):  # ImageNet comes with half a million of them.
+        return False
     try:
         with _opened(source_of(name), name):
             return True
@@ -88,18 +105,18 @@ def is_image(name: str, source_of: Callable[[str], ImageSource]) -> bool:
 
 
 def _name_of(source: ImageSource, name: str | None) -> str:
-    return name or ("The image" if isinstance(source, bytes) else Path(source).name)
+    return name or ("The image" if isinstance(source, bytes) else take_tags(source)[0].name)
 
 
 @contextmanager
-def _opened(source: ImageSource, name: str | None) -> Iterator[Image.Image]:
+def _opened(source: ImageSource, name: str | None) -> Iterator[ImageFile.ImageFile]:
     """An image of which only the header has been read, and which is within the limits."""
     name = _name_of(source, name)
     file: io.BytesIO | Path
     if isinstance(source, bytes):
         file, size = io.BytesIO(source), len(source)
     else:
-        file = Path(source).expanduser()
+        file = take_tags(source)[0]
         if not file.is_file():
             raise DawaError(f"There is no image file {source}. Check the path.")
         size = file.stat().st_size
@@ -131,7 +148,7 @@ def _opened(source: ImageSource, name: str | None) -> Iterator[Image.Image]:
         raise DawaError(f"{name} is cut off or damaged. Copy or download it again.") from error
 
 
-def _open_header(file: io.BytesIO | Path) -> Image.Image:
+def _open_header(file: io.BytesIO | Path) -> ImageFile.ImageFile:
     """Pillow's own limits are a little below ours, and belong to the whole process."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -143,16 +160,6 @@ def _open_header(file: io.BytesIO | Path) -> Image.Image:
             return JpegImagePlugin.JpegImageFile(file)
         except SyntaxError:
             raise too_large from None
-
-
-def _deep_grey(image: Image.Image, name: str) -> Tensor:
-    stored = np.asarray(image)
-    values = stored.astype(np.float32) / (1 if image.mode == "F" else 65535)
-    if not 0 <= values.min() <= values.max() <= 1:
-        raise DawaError(f"{name} has pixel values of unknown scale. Save it with 8 or 16 bits.")
-    if "transparency" in image.info:
-        values[stored == image.info["transparency"]] = 1
-    return torch.from_numpy(values)[None]
 
 
 def _opaque(image: Image.Image) -> Image.Image:

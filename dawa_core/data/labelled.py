@@ -62,6 +62,8 @@ class Listing:
     """For a folder, each image's path within it."""
     notes: Sequence[str] = ()
     """What was left out, for the user to be told."""
+    splits: list[str] | None = None
+    """Each image's split, where the source says."""
 
     @staticmethod
     def of(data: Dataset) -> "Listing":
@@ -77,6 +79,16 @@ class Listing:
         indices = {class_name: index for index, class_name in enumerate(sorted(set(classes)))}
         labels = torch.tensor([indices[class_name] for class_name in classes], device="cpu")
         return Listing(name, labels, list(indices), read, has_indices=False)
+
+    def only(self, rows: list[int]) -> "Listing":
+        """Some of the images, with all the classes, so that their numbers stay."""
+        kept = torch.tensor(rows, device="cpu")
+
+        def read(chosen: Tensor, shape: Sequence[int] | None) -> Tensor:
+            return self.reader(kept[chosen], shape)
+
+        files = [self.files[row] for row in rows] if self.files else None
+        return replace(self, labels=self.labels[kept], reader=read, files=files, splits=None)
 
     def read(self, chosen: Tensor | slice, shape: Sequence[int] | None) -> Tensor:
         with reading(self.name):

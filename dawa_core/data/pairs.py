@@ -17,6 +17,7 @@ from dawa_core.data.images import decode_image
 from dawa_core.data.labelled import Dataset, Listing, reading
 from dawa_core.data.matching import relabelled
 from dawa_core.data.sampling import choose
+from dawa_core.data.tags import Tags, take_tags
 from dawa_core.data.trees import FileTree, open_tree
 from dawa_core.support.errors import DawaError
 
@@ -38,10 +39,10 @@ def load_pairs(
     listing = list_dataset(data, False, class_names)
     listing.tell_notes()
     originals = read_listing(listing, class_names, shape, limit)
-    chosen, path = choose(listing.labels, limit), Path(adversarial).expanduser()
+    chosen, (path, tags) = choose(listing.labels, limit), take_tags(adversarial)
     with reading(path.name):
         if tree := open_tree(path):
-            attacked = _paired_files(tree, listing, chosen, originals.pixels.shape[1:])
+            attacked = _paired_files(tree, listing, chosen, originals.pixels.shape[1:], tags)
         elif path.is_file():
             attacked = _paired_rows(path, listing, chosen, originals, class_names)
         else:
@@ -113,19 +114,24 @@ def _adversarial_array(name: str, arrays: dict[str, Array]) -> Array:
     return arrays[likely[0]]
 
 
-def _paired_files(tree: FileTree, listing: Listing, chosen: Tensor, shape: Sequence[int]) -> Tensor:
+def _paired_files(
+    tree: FileTree, listing: Listing, chosen: Tensor, shape: Sequence[int], tags: Tags
+) -> Tensor:
     if listing.files is None:
         raise DawaError(
             f"{tree.name} is a folder, but {listing.name} has no file names to pair it by. "
             "Give both as folders, or the adversarial images as .npz."
         )
     present, images = set(tree.files), []
+    tags = Tags(bits=tags.bits or 16)  # A wrong depth shows, as a distance from the original.
     for original in (listing.files[row] for row in chosen.tolist()):
         # The adversarial image of a JPEG has to be saved without loss.
         file = original if original in present else str(PurePosixPath(original).with_suffix(".png"))
         if file not in present:
             raise DawaError(f"{tree.name} has no {original}. Give each image its original's name.")
-        image = with_channels(_as_floats(decode_image(tree.source(file), file))[None], shape[0])
+        image = with_channels(
+            _as_floats(decode_image(tree.source(file), file, tags))[None], shape[0]
+        )
         _check_size(f"{tree.name}/{file}", image.shape[1:], shape)
         images.append(image)
     return torch.cat(images)

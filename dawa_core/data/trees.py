@@ -33,6 +33,10 @@ class FileTree:
     def images(self) -> list[str]:
         return [file for file in self.files if is_image(file, self.source)]
 
+    def content(self, file: str) -> bytes:
+        source = self.source(file)
+        return source if isinstance(source, bytes) else source.read_bytes()
+
     def inside(self, folder: str) -> "FileTree":
         start = f"{folder}/"
         files = [file.removeprefix(start) for file in self.files if file.startswith(start)]
