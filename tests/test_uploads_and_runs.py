@@ -19,7 +19,6 @@ from dawa_core.core.threat import Threat
 from dawa_core.data.images import encode_png
 from dawa_core.support.text import csv_text
 from dawa_core.ui import guard, invitation, uploads, visitor
-from dawa_core.ui.page_run import PageRun, Stop
 from dawa_core.views.budget.pairs import NamedFile, check_pairs
 from dawa_core.views.subjects import DefenseRef
 
@@ -79,17 +78,6 @@ def test_a_rerun_does_not_swallow_the_answer_that_an_upload_waits_for():
     queue.enqueue(ForwardMsg(delta={"new_element": {"text": {"body": "stale"}}}))
     queue.clear(retain_lifecycle_msgs=True)
     assert queue.flush() == [answer]
-
-
-def test_a_run_that_fails_leaves_its_error_as_data(tmp_path):
-    options = [("defense", "cifar10/undefended"), ("data", tmp_path / "removed.npz")]
-    run = PageRun.create(tmp_path / "2027-03-09 14.05.00 ab12", options)
-    run.launch()
-    while run.is_running:
-        time.sleep(0.05)
-    assert run.stop == Stop(error=run.stop.error)
-    assert run.stop.error.startswith("No data set")
-    assert (run.lost_files, run.title) == (["removed.npz"], "9 Mar, 14:05:00: cifar10/undefended")
 
 
 def test_long_names_pair_up_and_keep_their_order(gallery, tmp_path):

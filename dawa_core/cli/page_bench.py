@@ -12,7 +12,8 @@ from dawa_core.ui.startup import run_users_code
 if __name__ == "__main__":
     run = PageRun(Path(sys.argv[1]))
     tune_memory()
-    sys.argv = ["dawa", "bench", *run.arguments, f"--out={run.path}"]  # The run records these.
+    assert run.settings, "Only a run that a page started is launched."
+    sys.argv = ["dawa", "bench", *run.settings.arguments(run.path)]  # The run records these.
     try:
         run_users_code()
         commands_with("bench")(sys.argv[1:], standalone_mode=False)

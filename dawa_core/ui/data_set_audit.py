@@ -15,8 +15,9 @@ from dawa_core.support.errors import DawaError
 from dawa_core.ui import catalogue, controls, run_controls, runs, samples, view
 from dawa_core.ui.components import clickable, note
 from dawa_core.ui.guard import is_shared
-from dawa_core.ui.page_run import PageRun, as_arguments
+from dawa_core.ui.page_run import PageRun
 from dawa_core.ui.recorded import weights_of
+from dawa_core.ui.run_settings import RunSettings, shared_overrides
 from dawa_core.views.audit.data_set import report
 from dawa_core.views.audit.data_set.figures import curve_figure
 from dawa_core.views.audit.data_set.record import read_record
@@ -39,15 +40,23 @@ class _Request:
     seed: int
 
     @property
-    def options(self) -> list[tuple[str, object]]:
-        """Of `dawa bench`. Small chunks let the figure fill in, and large ones are faster."""
-        chunk = min(max(math.ceil(self.limit / _UPDATES), _LEAST_CHUNK), CHUNK)
+    def settings(self) -> RunSettings:
         refs = list(self.defenses.values())
-        usual = runs.run_options(
-            refs, self.data, ["audit"], [self.threat], [], self.limit, self.seed
+        return RunSettings(
+            defenses=[ref.source for ref in refs],
+            data=self.data,
+            attacks=["audit"],
+            eps=[self.threat.eps],
+            limit=self.limit,
+            seed=self.seed,
+            norm=self.threat.norm,
+            overrides=shared_overrides(refs),
+            disguise=refs[0].disguise or None,
+            level=self.level,
+            # Small chunks let the figure fill in, and large ones are faster.
+            chunk=min(max(math.ceil(self.limit / _UPDATES), _LEAST_CHUNK), CHUNK),
+            full=True,
         )
-        own = {"norm": self.threat.norm, "level": self.level, "chunk": chunk, "full": True}
-        return [*usual, *own.items(), *{("disguise", ref.disguise) for ref in refs if ref.disguise}]
 
     @property
     def sources(self) -> list[tuple[str, str]]:
@@ -59,8 +68,8 @@ class _Request:
         return [_images(ref, self.data, self.limit) for ref in self.defenses.values()]
 
     def find_run(self) -> PageRun | None:
-        wanted = as_arguments(self.options)
-        alike = (run for run in runs.own_runs().values() if run.arguments == wanted)
+        wanted = self.settings
+        alike = (run for run in runs.own_runs().values() if run.settings == wanted)
         return next(filter(self._is_current, alike), None)
 
     def _is_current(self, run: PageRun) -> bool:
@@ -133,7 +142,7 @@ def _start(request: _Request) -> None:
         images = request.images()
     if len(images) > 1:
         check_same_images(*images)
-    runs.start(request.options)
+    runs.start(request.settings)
     st.rerun()
 
 

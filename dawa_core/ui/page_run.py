@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import time
 import zipfile
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,13 @@ import torch
 
 from dawa_core.attacks.registry import ATTACKS
 from dawa_core.bench.folder import RunFolder
-from dawa_core.models.checkpoints.options import flag
 from dawa_core.support.errors import DawaError
 from dawa_core.support.files import write_atomically
 from dawa_core.support.text import counted
+from dawa_core.ui.run_settings import RunSettings, from_version_1
 from dawa_core.ui.workers import python_process
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME_FORMAT = "%Y-%m-%d %H.%M.%S"
 _LAUNCH, _STOPPED, _LOG = "launch.json", "stopped.json", "log.txt"
 _SECONDS_TO_STOP = 20
@@ -42,8 +43,8 @@ class PageRun:
     path: Path
 
     @classmethod
-    def create(cls, path: Path, options: list[tuple[str, object]]) -> "PageRun":
-        _write(path / _LAUNCH, arguments=as_arguments(options))
+    def create(cls, path: Path, settings: RunSettings) -> "PageRun":
+        _write(path / _LAUNCH, settings=asdict(settings))
         return cls(path)
 
     @classmethod
@@ -63,18 +64,21 @@ class PageRun:
         return (process is not None and process.poll() is None) or self.folder.is_running
 
     @property
-    def arguments(self) -> list[str]:
-        """Of `dawa bench`. Empty for a run that no page started."""
-        return _read(self.path / _LAUNCH).get("arguments", [])
-
-    def values_of(self, option: str) -> list[str]:
-        start = f"{flag(option)}="
-        return [word.removeprefix(start) for word in self.arguments if word.startswith(start)]
+    def settings(self) -> RunSettings | None:
+        """None if no page started it, or if its launch.json is damaged or of a newer release."""
+        stored = _read(self.path / _LAUNCH)
+        with suppress(KeyError, TypeError, ValueError):
+            if stored["format_version"] == 1:
+                return from_version_1(stored["arguments"])
+            if stored["format_version"] == FORMAT_VERSION:
+                return RunSettings(**stored["settings"])
+        return None
 
     @property
     def lost_files(self) -> list[str]:
         """The names of the models and data sets that it needs, and that have been removed."""
-        sources = map(Path, [*self.values_of("defense"), *self.values_of("data")])
+        settings = self.settings
+        sources = map(Path, [*settings.defenses, settings.data] if settings else [])
         return [path.name for path in sources if path.is_absolute() and not path.exists()]
 
     @property
@@ -89,21 +93,21 @@ class PageRun:
             started = datetime.strptime(self.path.name.rpartition(" ")[0], NAME_FORMAT)
         except ValueError:
             return self.path.name
-        first, *others = [_short(source) for source in self.values_of("defense")] or ["a run"]
+        first, *others = map(_short, self.settings.defenses) if self.settings else ["a run"]
         more = f" and {len(others)} more" if others else ""
         return f"{started.day} {started:%b, %H:%M:%S}: {first}{more}"
 
     @property
     def description(self) -> str:
         """What sets it apart from other runs on the same defenses."""
-        if not self.arguments:
+        if not (self.path / _LAUNCH).exists():
             return "Started from the command line"
-        attacks = ",".join(self.values_of("attacks")).split(",")
-        titles = ", ".join(ATTACKS[name].title if name in ATTACKS else name for name in attacks)
-        (data,), (limit,), (seed,) = map(self.values_of, ("data", "limit", "seed"))
+        if not (settings := self.settings):
+            return "Its settings are damaged, or need a newer DAWA Lab"
+        titles = [ATTACKS[name].title if name in ATTACKS else name for name in settings.attacks]
         return (
-            f"{titles} at ε {', '.join(self.values_of('eps'))}, on up to "
-            f"{counted(int(limit), 'image')} of {_short(data)}, seed {seed}"
+            f"{', '.join(titles)} at ε {', '.join(settings.budgets)}, on up to "
+            f"{counted(settings.limit, 'image')} of {_short(settings.data)}, seed {settings.seed}"
         )
 
     def share_done(self) -> float:
@@ -160,11 +164,6 @@ class PageRun:
                 if file.name not in (_LAUNCH, _STOPPED, _LOG):
                     archive.write(file, file.relative_to(self.path))
         return buffer.getvalue()
-
-
-def as_arguments(options: list[tuple[str, object]]) -> list[str]:
-    """True stands for a flag that takes no value."""
-    return [flag(name) + ("" if value is True else f"={value}") for name, value in options]
 
 
 def _short(source: str) -> str:

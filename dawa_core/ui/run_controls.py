@@ -11,6 +11,7 @@ from dawa_core.ui import catalogue, runs, uploads, view
 from dawa_core.ui.components import note
 from dawa_core.ui.guard import DAYS_KEPT, is_shared
 from dawa_core.ui.page_run import PageRun
+from dawa_core.ui.run_settings import RunSettings, shared_overrides
 from dawa_core.views.subjects import DefenseRef
 
 DATA_FORMATS = ".npz, .pt, a zip of class folders or a CIFAR batch"
@@ -68,11 +69,20 @@ def _new_run(current: str) -> None:
     note("The run goes on in the background, even if you close this tab.")
     if st.button("Start", type="primary"):
         try:
-            refs, threats = [defenses[name] for name in chosen], [Threat.of(eps) for eps in budgets]
+            refs = [defenses[name] for name in chosen]
             if data not in DOWNLOADS:
                 _check_fit(refs, datasets[data])
-            options = runs.run_options(refs, datasets[data], attacks, threats, sweep, limit, seed)
-            run = runs.start(options)
+            settings = RunSettings(
+                defenses=[ref.source for ref in refs],
+                data=datasets[data],
+                attacks=attacks,
+                eps=[Threat.of(budget).eps for budget in budgets],
+                limit=limit,
+                seed=seed,
+                c=sweep,
+                overrides=shared_overrides(refs),
+            )
+            run = runs.start(settings)
         except DawaError as error:
             st.error(markdown_text(str(error)))
             return
@@ -128,7 +138,7 @@ def status(run: PageRun) -> None:
         elif not run.folder.is_complete:
             with st.container(horizontal=True, vertical_alignment="center"):
                 st.warning(markdown_text(f"{_why_stopped(run)} It is {run.share_done():.0%} done."))
-                if run.arguments and not run.lost_files:
+                if run.settings and not run.lost_files:
                     st.button("Resume", type="primary", on_click=runs.resume, args=(run,))
 
 

@@ -5,13 +5,11 @@ import time
 
 from platformdirs import user_data_path
 
-from dawa_core.core.threat import Threat
 from dawa_core.support.errors import DawaError
 from dawa_core.ui import visitor
 from dawa_core.ui.guard import is_shared
 from dawa_core.ui.page_run import NAME_FORMAT, PageRun
-from dawa_core.views.audit.report import eps_argument
-from dawa_core.views.subjects import DefenseRef
+from dawa_core.ui.run_settings import RunSettings
 
 SHARED_MAX_IMAGES, SHARED_MAX_CELLS, _SHARED_MAX_RUNNING = 200, 24, 2
 
@@ -44,39 +42,17 @@ def resume(run: PageRun) -> None:
         run.launch()
 
 
-def run_options(
-    defenses: list[DefenseRef],
-    data: str,
-    attacks: list[str],
-    threats: list[Threat],
-    c_values: list[float],
-    limit: int,
-    seed: int,
-) -> list[tuple[str, object]]:
-    if not (defenses and attacks and threats):
+def start(settings: RunSettings) -> PageRun:
+    if not settings.cells:
         raise DawaError("Choose at least one defense, one attack and one ε.")
-    cells = len(defenses) * len(attacks) * len(threats) * max(1, len(c_values))
-    if is_shared() and (cells > SHARED_MAX_CELLS or limit > SHARED_MAX_IMAGES):
+    if is_shared() and (settings.cells > SHARED_MAX_CELLS or settings.limit > SHARED_MAX_IMAGES):
         raise DawaError(
             f"A run on this server has at most {SHARED_MAX_CELLS} cells and {SHARED_MAX_IMAGES} "
             "images."
         )
-    overrides = {ref.overrides for ref in defenses if not ref.is_bundled}
-    if len(overrides) > 1:
-        raise DawaError("Run uploaded models and those from the command line separately.")
-    return [
-        *(("defense", ref.source) for ref in defenses),
-        *(("eps", eps_argument(threat)) for threat in threats),
-        *(("c", c) for c in c_values),
-        *next(iter(overrides), ()),
-        *{"data": data, "attacks": ",".join(attacks), "limit": limit, "seed": seed}.items(),
-    ]
-
-
-def start(options: list[tuple[str, object]]) -> PageRun:
     _check_room()
     name = f"{time.strftime(NAME_FORMAT)} {secrets.token_hex(2)}"
-    run = PageRun.create(visitor.place_for("runs") / name, options)
+    run = PageRun.create(visitor.place_for("runs") / name, settings)
     run.launch()
     return run
 
