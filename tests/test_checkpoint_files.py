@@ -282,7 +282,7 @@ def test_a_saved_file_is_versioned_and_checked(saved, network, tmp_path):
     path, out = saved(network.state_dict()), tmp_path / "mine.safetensors"
     save_defense(path, inspect_checkpoint(path, **PLAIN), out)
     whole = out.read_bytes()
-    out.write_bytes(whole.replace(b'version\\": 2', b'version\\": 9'))
+    out.write_bytes(whole.replace(b'version\\": 3', b'version\\": 9'))
     with pytest.raises(DawaError, match=r"format version 9\. Upgrade"):
         load_defense(out)
     out.write_bytes(whole[:-4] + bytes(4))

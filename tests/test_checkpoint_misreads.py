@@ -15,7 +15,7 @@ from torch.nn import functional
 from dawa_core.core.layout import REJECT, Layout
 from dawa_core.data.datasets import Dataset
 from dawa_core.models.bundled import bundled_path
-from dawa_core.models.checkpoints.options import Given, Overrides
+from dawa_core.models.checkpoints.options import OverrideKeywords, Overrides
 from dawa_core.models.loading import inspect_checkpoint, load_defense, open_defense, save_defense
 from dawa_core.support.errors import DawaError, DawaWarning
 
@@ -91,7 +91,7 @@ def assert_predicts_as_trained(defense):
 
 
 def test_every_override_is_a_keyword():
-    assert list(Given.__annotations__) == [field.name for field in fields(Overrides)]
+    assert list(OverrideKeywords.__annotations__) == [field.name for field in fields(Overrides)]
 
 
 @pytest.mark.parametrize("given", [{}, {"classes": CLASSES}])

@@ -14,6 +14,7 @@ from timm.models._hub import save_for_hf
 from toys import seeded
 
 import dawa_core as dawa
+from dawa_core.models.checkpoints.options import parse_classes
 from dawa_core.views.subjects import DefenseRef
 
 PETS = ["cat", "dog", "axolotl"]
@@ -76,6 +77,7 @@ def test_a_timm_folder(tmp_path, photo, crop_mode):
         ("ViT", {"size": {"height": 32, "width": 32}, "do_normalize": False}),
         ("ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 0.75}),
         ("DeiT", {"size": {"height": 37, "width": 37}, "crop_size": {"height": 32, "width": 32}}),
+        ("DeiT", {"do_resize": False, "crop_size": {"height": 32, "width": 32}}),
         # This one swaps red and blue.
         ("MobileViT", {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}),
     ],
@@ -87,6 +89,48 @@ def test_a_transformers_folder(tmp_path, photo, kind, settings):
     assert defense.class_names == PETS
     expected = model(**processor(Image.open(photo), return_tensors="pt")).logits[0]
     torch.testing.assert_close(logits_on(photo, defense), expected)
+
+
+def test_each_override_of_a_bgr_model_leaves_the_other(tmp_path, photo):
+    size = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+    model = vit_folder(tmp_path / "pets", transformers.MobileViTImageProcessorPil(**size))
+    image = torch.rand(1, 3, 32, 32, generator=seeded(0))
+    for given, pixels in [
+        ({"normalize": "none"}, image.flip(1)),
+        ({"normalize": "half"}, 2 * image.flip(1) - 1),
+        ({"channel_order": "bgr"}, image.flip(1)),
+        ({"channel_order": "rgb"}, image),
+    ]:
+        found = dawa.load_defense(tmp_path / "pets", **given).logits(image)
+        torch.testing.assert_close(found, model(pixels).logits)
+
+
+def test_timms_size_and_crop_for_testing(tmp_path, photo):
+    model = timm_folder(tmp_path / "pets", test_input_size=(3, 48, 48), test_crop_pct=0.96)
+    for use_test_size, given in [(True, {}), (False, {"size": 32})]:
+        config = timm.data.resolve_model_data_config(model, use_test_size=use_test_size)
+        expected = model(timm.data.create_transform(**config)(Image.open(photo))[None])[0]
+        for source in (tmp_path / "pets", tmp_path / "pets/model.safetensors"):
+            defense = dawa.load_defense(source, **given)
+            assert defense.input_shape[1] == (48 if use_test_size else 32)
+            torch.testing.assert_close(logits_on(photo, defense), expected)
+
+
+def test_timms_label_names_may_be_a_map(tmp_path):
+    timm_folder(tmp_path, names={"2": PETS[2], "0": PETS[0], "1": PETS[1]})
+    assert dawa.load_defense(tmp_path).class_names == PETS
+
+
+def test_a_gated_repository_names_the_login(monkeypatch):
+    class GatedRepoError(OSError):
+        pass
+
+    def download(*_):
+        raise OSError("401 Client Error") from GatedRepoError()
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(dawa.DawaError, match=r"is gated.* hf auth login"):
+        dawa.load_defense("hf:some/model")
 
 
 def test_a_torchvision_name(tmp_path, photo, monkeypatch):
@@ -112,6 +156,20 @@ def test_imagenets_folders_find_timms_classes(tmp_path):
         tmp_path / "val", class_names=defense.class_names, shape=defense.input_shape
     )
     assert data.labels.tolist() == [0, 517]
+
+
+@pytest.mark.parametrize("subset", ["imagenet-12k", "imagenet-21k-goog"])
+def test_imagenets_folders_find_their_classes_among_thousands_by_id(subset):
+    info = timm.data.ImageNetInfo(subset)
+    names, ids = info.label_descriptions(), info.label_names()
+    in_a_file = parse_classes(
+        "\n".join(f"{i} {n}" for i, n in zip(ids[1:], names[1:], strict=True))
+    )
+    for wordnet_id in ("n02096177", "n02012849", "n03126707"):  # The cairn terrier, and two cranes.
+        assert ids[dawa.find_label(wordnet_id, names)] == wordnet_id
+        assert ids[dawa.find_label(wordnet_id, in_a_file) + 1] == wordnet_id
+        with pytest.raises(dawa.DawaError, match="WordNet id of each output"):
+            dawa.find_label(wordnet_id, names[::-1])
 
 
 def test_unnamed_outputs_are_not_guessed(tmp_path):

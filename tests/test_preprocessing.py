@@ -39,6 +39,13 @@ def test_files_folders_and_arrays_get_torchvisions_pixels(tmp_path, size, resize
         assert torch.equal(load_dataset(source, shape=shape).images()[0], expected)
 
 
+@pytest.mark.parametrize("size", [(75, 100), (27, 29), (9, 9), (21, 50)])
+def test_a_crop_with_no_resize(tmp_path, size):
+    expected = transforms.ToTensor()(transforms.CenterCrop(24)(photo(tmp_path / "1.png", *size)))
+    shape = defense_with(Preprocessing(None)).input_shape
+    assert torch.equal(read_image(tmp_path / "1.png", shape), expected)
+
+
 def test_a_crop_may_round_down(tmp_path):
     whole = transforms.ToTensor()(photo(tmp_path / "1.png", 27, 27))
     for rounds_down, start in ((True, 1), (False, 2)):

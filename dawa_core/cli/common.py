@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import wraps
@@ -18,17 +18,21 @@ from typer import Option
 
 from dawa_core.attacks.results import Progress
 from dawa_core.core.defense import Defense
-from dawa_core.models.bundled import BUNDLED
-from dawa_core.models.checkpoints.options import Overrides
+from dawa_core.models.checkpoints.options import Overrides, UnusedOptionError, flag
 from dawa_core.models.disguises import DISGUISES, disguise
 from dawa_core.models.loading import open_defense
+from dawa_core.support.errors import DawaError
 from dawa_core.support.text import duration, finite_json
 
 DefenseName = Annotated[
-    str, Option("--defense", help="A bundled name, a file, timm:NAME, hf:ID, or module:function.")
+    str,
+    Option(
+        "--defense",
+        help="A bundled name, a file, timm:NAME, hf:ID, robustbench:NAME or module:function.",
+    ),
 ]
 Data = Annotated[
-    str, Option(help="Arrays, class folders, a zip, a CSV, cifar10, cifar100 or gallery.")
+    str, Option(help="Arrays, class folders, a zip, a CSV, Parquet, cifar10, cifar100 or gallery.")
 ]
 Device = Annotated[str | None, Option(help="auto (the default), cpu, cuda, cuda:N, mps or xpu.")]
 Eps = Annotated[str | None, Option(help="Such as 8/255 (the default for Linf) or 0.031.")]
@@ -79,8 +83,7 @@ def open_and_tell(
     defense, detection = open_defense(source, device=device, data=evidence, **given)
     for line in detection.lines() if detection else ():
         say(line)
-    typed = {} if source in BUNDLED else given
-    settled = (detection.overrides if detection else {}) | typed
+    settled = (detection.overrides if detection else {}) | given
     if detection and not detection.declares_layout:
         settled.pop("outputs", None)  # Nobody has confirmed the default.
     if trick is None:
@@ -88,10 +91,35 @@ def open_and_tell(
     return disguise(defense, trick), settled | {"disguise": trick}
 
 
+def open_all(
+    sources: Sequence[str],
+    device: str | None,
+    data: str | None,
+    given: Given,
+    trick: str | None = None,
+) -> list[tuple[Defense, dict[str, str]]]:
+    """`open_and_tell` for each, with the options that it takes. One that none takes is refused."""
+    opened, unused = [], set(given)
+    for source in sources:
+        own = given
+        try:
+            opened.append(open_and_tell(source, device, data, own, trick))
+        except UnusedOptionError as error:
+            if len(sources) == 1:
+                raise
+            say(f"{source} is opened without {', '.join(map(flag, error.settings))}.")
+            own = {name: text for name, text in given.items() if name not in error.settings}
+            opened.append(open_and_tell(source, device, data, own, trick))
+        unused -= set(own)
+    if sources and unused:
+        raise DawaError(f"None of these defenses takes {flag(min(unused))}. Leave it out.")
+    return opened
+
+
 def without_folders(word: str) -> str:
     """Reports and run folders get shared, and absolute paths name people and machines."""
-    flag, equals, value = word.rpartition("=") if word.startswith("--") else ("", "", word)
-    return flag + equals + (Path(value).name if Path(value).is_absolute() else value)
+    option, equals, value = word.rpartition("=") if word.startswith("--") else ("", "", word)
+    return option + equals + (Path(value).name if Path(value).is_absolute() else value)
 
 
 def print_json(value: Any) -> None:

@@ -15,13 +15,14 @@ class Preprocessing:
 
     Args:
         resize: The length of the shorter side, or (height, width) to ignore the proportions.
-            For timm it is floor(size / crop_pct).
+            For timm it is floor(size / crop_pct). None cuts the photo as it is, and pads a
+            smaller one with black.
         interpolation: One of Pillow's filters, by name.
         crop_rounds_down: Where the middle falls between two pixels, transformers takes the
             first, and torchvision and timm take the even one.
     """
 
-    resize: int | tuple[int, int]
+    resize: int | tuple[int, int] | None
     interpolation: str = "bilinear"
     crop_rounds_down: bool = False
 

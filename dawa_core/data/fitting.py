@@ -63,10 +63,11 @@ def _preprocess(pixels: Tensor, own: Preprocessing, height: int, width: int) -> 
             pixels = _centre_crop(pixels[None], *(min(n, longest) for n in pixels.shape[1:]))[0]
         rows, columns = (own.resize * side // min(pixels.shape[1:]) for side in pixels.shape[1:])
     else:
-        rows, columns = own.resize
+        rows, columns = own.resize or pixels.shape[1:]
     resized = to_pillow(pixels).resize((columns, rows), Image.Resampling[own.interpolation.upper()])
+    # Where nothing is spare, Pillow pads with black, and torchvision pads less before than after.
     top, left = (
-        spare // 2 if own.crop_rounds_down else round(spare / 2)
+        int(spare / 2) if own.crop_rounds_down or spare < 0 else round(spare / 2)
         for spare in (rows - height, columns - width)
     )
     return from_pillow(resized.crop((left, top, left + width, top + height)))

@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
-from dawa_core.data.imagenet import WORDNET_ID, imagenet_indices, imagenet_names
+from dawa_core.data.imagenet import WORDNET_ID, imagenet_classes, imagenet_indices, imagenet_names
 from dawa_core.support.errors import DawaError
 
 MAX_CLASSES = 100_000
@@ -24,8 +24,8 @@ _TITLES_OF_NAMES = ("classname", "labelname", "name", "label", "class", "categor
 _KEYS_OF_NAMES = ("class_to_idx", "id2label", "class_names", "classes", "label_names", "names")
 
 
-def numbered_classes(count: int) -> list[str]:
-    return [str(index) for index in range(count)]
+def numbered_classes(count: int, first: int = 0) -> list[str]:
+    return [str(number) for number in range(first, first + count)]
 
 
 def is_numbered(class_names: Sequence[str]) -> bool:
@@ -61,6 +61,11 @@ def find_label(text: str | int, class_names: Sequence[str]) -> int:
         if not 0 <= int(typed) < len(class_names):
             raise DawaError(f"No class {typed}. Give a name, or 0..{len(class_names) - 1}.")
         return int(typed)
+    if re.fullmatch(WORDNET_ID, typed):
+        raise DawaError(
+            f"No class {typed!r}. If the model has it, give --classes a file with the WordNet id "
+            "of each output."
+        )
     raise DawaError(f"No class {typed!r}. The nearest are: {nearest_names(typed, class_names)}.")
 
 
@@ -71,11 +76,13 @@ def classes_named(name: str, class_names: Sequence[str]) -> list[int]:
     whole, synonyms = _spellings(tuple(class_names))
     if found := whole.get(_plain(name)) or synonyms.get(_plain(name)):
         return list(found)
-    if re.fullmatch(WORDNET_ID, name) and (index := imagenet_indices().get(name)) is not None:
-        start = _imagenet_start(tuple(class_names))
-        if start is not None:
-            return [start + index]
-        return classes_named(imagenet_names()[index], class_names)
+    if not re.fullmatch(WORDNET_ID, name):
+        return []
+    if indices := _wordnet_indices(tuple(class_names)):
+        return [indices[name]] if name in indices else []
+    # Among more classes than ImageNet's 1,000, a word such as "cairn" has several meanings.
+    if name in imagenet_indices() and len(class_names) <= len(imagenet_indices()):
+        return classes_named(imagenet_names()[imagenet_indices()[name]], class_names)
     return []
 
 
@@ -100,7 +107,9 @@ def parse_class_names(text: str) -> list[str]:
         names = next(csv.reader(lines, skipinitialspace=True))
     else:
         names = _column_of_names(lines) or _without_numbers(lines) or lines
-    cleaned = (re.sub(rf"^{WORDNET_ID}[\s,;:]+", "", _unquoted(name)) for name in names)
+    # In a list so long that words repeat, the id stays as a synonym, for folders to be matched by.
+    kept = r"\2, \1" if len(names) > len(imagenet_indices()) else r"\2"
+    cleaned = (re.sub(rf"^({WORDNET_ID})[\s,;:]+(.+)", kept, _unquoted(name)) for name in names)
     return [name for name in cleaned if name]
 
 
@@ -213,17 +222,18 @@ def _unquoted(name: str) -> str:
 
 
 @lru_cache(maxsize=8)
-def _imagenet_start(names: tuple[str, ...]) -> int | None:
-    """Where ImageNet's classes begin, if these are they. Some models put "background" first."""
-    known = imagenet_names()
-    start = len(names) - len(known)
-    if start not in (0, 1):
-        return None
-    if is_numbered(names):
-        return None if start else 0
-    # Every library words some of the names in its own way.
-    alike = sum(start + index in classes_named(name, names) for index, name in enumerate(known))
-    return start if alike > len(known) / 2 else None
+def _wordnet_indices(names: tuple[str, ...]) -> dict[str, int]:
+    """The index of each WordNet id, if these are one of ImageNet's lists of classes."""
+    for start in (0, 1):  # Some models put "background" first.
+        known = imagenet_classes(len(names) - start)
+        # Every library words some of the names in its own way.
+        alike = sum(
+            _plain(name.partition(",")[0]) == _plain(own.partition(",")[0])
+            for name, own in zip(names[start:], known.values(), strict=False)
+        )
+        if alike > len(names) / 2 or (known and not start and is_numbered(names)):
+            return {wordnet_id: index for index, wordnet_id in enumerate(known, start)}
+    return {}
 
 
 def _plain(name: str) -> str:

@@ -10,6 +10,7 @@ from typing import Unpack
 import torch
 
 from dawa_core.core.defense import Defense
+from dawa_core.core.preprocessing import InputShape
 from dawa_core.data.datasets import DataSource
 from dawa_core.data.labels import nearest_names
 from dawa_core.models.bundled import BUNDLED, bundled_path
@@ -17,22 +18,22 @@ from dawa_core.models.checkpoints.checkpoint import Checkpoint
 from dawa_core.models.checkpoints.choosing import examine, open_chosen
 from dawa_core.models.checkpoints.confirmed import CONFIRMED_KEY, open_confirmed, save_confirmed
 from dawa_core.models.checkpoints.detection import Detection, Setting
-from dawa_core.models.checkpoints.function import build_defense, names_function
+from dawa_core.models.checkpoints.function import from_function, names_function
 from dawa_core.models.checkpoints.inspection import detect
-from dawa_core.models.checkpoints.options import CLASS_LISTS, Given, Overrides
+from dawa_core.models.checkpoints.options import CLASS_LISTS, OverrideKeywords, Overrides
 from dawa_core.models.checkpoints.reading import read_header
 from dawa_core.models.checkpoints.stated import Config, config_beside
-from dawa_core.models.checkpoints.trained import describe_trained, load_trained
+from dawa_core.models.checkpoints.trained import describe_trained, from_trained, save_trained
 from dawa_core.models.frameworks.files import open_model_file
-from dawa_core.models.frameworks.named import is_model_folder, names_model, open_named, suggest_name
+from dawa_core.models.frameworks.named import from_name, is_model_folder, names_model, suggest_name
 from dawa_core.models.frameworks.program import format_of
-from dawa_core.models.storage import HEADER_KEY, read_card, save_network
+from dawa_core.models.storage import HEADER_KEY
+from dawa_core.models.supplied import AROUND_ANY_MODEL, Supplied, with_overrides
 from dawa_core.support.devices import choose_device
 from dawa_core.support.errors import DawaError, DawaWarning
 
 __all__ = [
     "Detection",
-    "Given",
     "Setting",
     "inspect_checkpoint",
     "load_defense",
@@ -50,12 +51,12 @@ def load_defense(
     *,
     device: Device = None,
     data: DataSource | None = None,
-    **given: Unpack[Given],
+    **given: Unpack[OverrideKeywords],
 ) -> Defense:
     """A bundled name, a file, a model folder, a library's model, or `package.module:function`.
 
     The file is a checkpoint, ONNX, `.pt2`, TorchScript or Keras; the last three can hold code. A
-    library's model is `timm:NAME`, `hf:ID` or `torchvision:NAME`.
+    library's model is `timm:NAME`, `hf:ID`, `torchvision:NAME` or `robustbench:NAME`.
 
     What a checkpoint's keys cannot reveal is settled on `data`, else on the gallery. Where that
     leaves doubt, the error names the override that confirms the proposal. Each is a keyword
@@ -73,37 +74,29 @@ def open_defense(
     *,
     device: Device = None,
     data: DataSource | None = None,
-    **given: Unpack[Given],
+    **given: Unpack[OverrideKeywords],
 ) -> tuple[Defense, Detection | None]:
     """`load_defense`, with what was detected if the source is somebody's checkpoint."""
     text, path, target = str(source), Path(source).expanduser(), choose_device(device)
     overrides = _with_names_read(Overrides(**given))
+    detection = None
     with _ordinary_tensors():
         if text in BUNDLED:
-            return _trained(bundled_path(text), text, Overrides(), target), None
-        if not path.is_file():
-            if names_model(text) or is_model_folder(path):
-                return open_named(text, overrides, target), None
-            if names_function(text):
-                return build_defense(text, overrides, target), None
-            raise _not_found(text, path)
-        if HEADER_KEY in _header(path):
-            return _trained(path, path.name, overrides, target), None
-        config = config_beside(path)
-        checkpoint, detection = _detect(path, overrides, data, target, config, is_trusted=True)
-        if detection.unconfirmed:
-            raise DawaError(detection.question())
-        network = checkpoint.network(detection.variant)
-    if detection.warning:
-        warnings.warn(detection.warning, DawaWarning, stacklevel=2)
-    defense = Defense(
-        network,
-        class_names=detection.class_names,
-        input_shape=detection.input_shape,
-        outputs=detection.layout if detection.declares_layout else None,
-        name=path.name,
-    )
-    return defense, detection
+            model = replace(from_trained(bundled_path(text), Overrides()), name=text, takes=())
+        elif not path.is_file():
+            model = _without_a_file(text, path, overrides)
+        elif HEADER_KEY in _header(path):
+            model = from_trained(path, overrides)
+        else:
+            config = config_beside(path)
+            checkpoint, detection = _detect(path, overrides, data, target, config, is_trusted=True)
+            if detection.unconfirmed:
+                raise DawaError(detection.question())
+            if detection.warning:
+                warnings.warn(detection.warning, DawaWarning, stacklevel=2)
+            model = _as_detected(checkpoint, detection)
+            overrides = Overrides()  # The detection has taken them in.
+        return with_overrides(model, overrides, target), detection
 
 
 def inspect_checkpoint(
@@ -112,7 +105,7 @@ def inspect_checkpoint(
     device: Device = None,
     data: DataSource | None = None,
     config: Config | None = None,
-    **given: Unpack[Given],
+    **given: Unpack[OverrideKeywords],
 ) -> Detection:
     """What a file is, however thin the evidence.
 
@@ -131,8 +124,7 @@ def save_defense(path: str | Path, detection: Detection, out: str | Path) -> Non
     with _ordinary_tensors():
         header, confirmed = _header(path), Overrides(**detection.overrides)
         if HEADER_KEY in header:
-            names = detection.class_names
-            save_network(out, *load_trained(path, replace(confirmed, classes=names)))
+            save_trained(path, detection, out)
         elif CONFIRMED_KEY in header:
             checkpoint = open_confirmed(path, header[CONFIRMED_KEY], torch.device("cpu"))
             save_confirmed(out, checkpoint, detection)
@@ -154,10 +146,11 @@ def _detect(
 ) -> tuple[Checkpoint, Detection]:
     if kind := format_of(path):
         checkpoint = open_model_file(path, kind, given, config, device, is_trusted)
-        return checkpoint, detect(checkpoint, given, data, in_full)
-    if (header := read_header(path).get(CONFIRMED_KEY)) is None:
+    elif header := read_header(path).get(CONFIRMED_KEY):
+        checkpoint = open_confirmed(path, header, device)
+    else:
         return examine(path, given, data, device, config, in_full)
-    checkpoint = open_confirmed(path, header, device)
+    given.refuse_others(path.name, [*AROUND_ANY_MODEL, *checkpoint.architecture.choices])
     return checkpoint, detect(checkpoint, given, data, in_full)
 
 
@@ -172,19 +165,22 @@ def _ordinary_tensors() -> Iterator[None]:
         yield
 
 
-def _trained(path: Path, name: str, overrides: Overrides, device: torch.device) -> Defense:
-    network, card = load_trained(path, overrides)
-    network.to(device)
-    smooth_output = getattr(network, "smooth_output", None)
-    # Other classes than the card's bring the default layout, which nobody has confirmed.
-    is_declared = overrides.outputs is not None or card.outputs == read_card(path).outputs
-    return Defense(
-        network,
-        class_names=card.class_names,
-        outputs=card.outputs if is_declared else None,
-        input_shape=card.input_shape,
-        smooth=smooth_output() if smooth_output else None,
-        name=name,
+def _without_a_file(text: str, path: Path, overrides: Overrides) -> Supplied:
+    if names_model(text) or is_model_folder(path):
+        return from_name(text, overrides)
+    if names_function(text):
+        return from_function(text)
+    raise _not_found(text, path)
+
+
+def _as_detected(checkpoint: Checkpoint, detection: Detection) -> Supplied:
+    return Supplied(
+        checkpoint.name,
+        checkpoint.network(detection.variant),
+        class_names=detection.class_names,
+        layout=detection.layout if detection.declares_layout else None,
+        shape=InputShape(detection.input_shape),
+        takes=(),
     )
 
 

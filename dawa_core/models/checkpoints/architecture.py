@@ -8,7 +8,7 @@ from torch import nn
 Variant = dict[str, str]
 """One value for each setting that keys cannot reveal, as the text of its option."""
 
-Candidates = dict[str, tuple[str, ...]]
+Choices = dict[str, tuple[str, ...]]
 """For each setting, the values that occur, the usual one first."""
 
 OTHER_ARCHITECTURE = (
@@ -22,7 +22,7 @@ class Architecture:
     name: str
     channels: int
     outputs: int
-    candidates: Candidates
+    choices: Choices
     """Has every setting that applies to it."""
     build: Callable[[Variant], nn.Module]
     """Frozen, in eval mode and without its input normalisation. All variants share tensors."""

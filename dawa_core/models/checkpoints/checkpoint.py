@@ -9,23 +9,11 @@ from torch import nn
 from dawa_core.core.preprocessing import InputShape
 from dawa_core.models.checkpoints.architecture import OTHER_ARCHITECTURE, Architecture, Variant
 from dawa_core.models.checkpoints.catalogue import libraries_with
+from dawa_core.models.checkpoints.crops import MIDDLE, with_crop
 from dawa_core.models.checkpoints.families import find_family, from_family
-from dawa_core.models.checkpoints.layers import (
-    MismatchError,
-    Normalize,
-    ReverseChannels,
-    StandardizeEach,
-    TwoLogits,
-)
+from dawa_core.models.checkpoints.layers import MismatchError, TwoLogits
 from dawa_core.models.checkpoints.libraries import from_libraries
-from dawa_core.models.checkpoints.options import (
-    PER_IMAGE,
-    Overrides,
-    parse_architecture,
-    parse_normalization,
-    parse_shape,
-    with_crop,
-)
+from dawa_core.models.checkpoints.options import Overrides, parse_architecture, parse_shape
 from dawa_core.models.checkpoints.reading import read_contents
 from dawa_core.models.checkpoints.stated import Stated, Statement, stated_size
 from dawa_core.models.checkpoints.weights import (
@@ -34,6 +22,7 @@ from dawa_core.models.checkpoints.weights import (
     checked_weights,
     find_weight_sets,
 )
+from dawa_core.models.supplied import AROUND_ANY_MODEL, for_raw_images, normalization_layer
 from dawa_core.support.errors import DawaError
 
 
@@ -49,30 +38,15 @@ class Checkpoint:
 
     def shape(self, variant: Variant) -> InputShape:
         shape = parse_shape(variant["size"], self.architecture.channels)
-        return with_crop(shape, variant.get("crop", "none"))
+        return with_crop(shape, variant.get("crop", MIDDLE))
 
     def network(self, variant: Variant) -> nn.Module:
         """Takes raw [0, 1] images. A setting that is left out has its usual value."""
-        usual = {name: values[0] for name, values in self.architecture.candidates.items()}
-        network = with_normalization(
-            self.architecture.build(usual | variant),
-            variant["normalize"],
-            self.architecture.channels,
-            variant.get("channel_order", "rgb"),
-        )
+        usual = {name: values[0] for name, values in self.architecture.choices.items()}
+        normalization = normalization_layer(variant["normalize"], self.architecture.channels)
+        order = variant.get("channel_order", "rgb")
+        network = for_raw_images(self.architecture.build(usual | variant), normalization, order)
         return network.to(self.device).eval()
-
-
-def with_normalization(
-    network: nn.Module, normalize: str, channels: int, channel_order: str = "rgb"
-) -> nn.Module:
-    """The channels are reordered first, so a mean and deviation are in the model's own order."""
-    layers: list[nn.Module] = [ReverseChannels()] if channel_order == "bgr" else []
-    if normalize == PER_IMAGE:
-        layers.append(StandardizeEach())
-    elif (numbers := parse_normalization(normalize, channels)) != ((0,), (1,)):
-        layers.append(Normalize(*numbers))
-    return nn.Sequential(*layers, network) if layers else network
 
 
 def read_weight_sets(path: Path) -> list[WeightSet]:
@@ -90,6 +64,7 @@ def open_checkpoint(
     statements = [Statement("The file", found.beside), *([config] if config else [])]
     stated = Stated()
     architecture = recognise(name, weights, given, statements, stated)
+    given.refuse_others(name, ["weights", *AROUND_ANY_MODEL, *architecture.choices])
     for statement in statements:
         stated.add(statement, architecture, given)
     return Checkpoint(name, weights, architecture, stated, device)
@@ -133,7 +108,7 @@ def _recognise(
     for statement in statements:
         if named := [name for name in names if name.endswith(f":{statement.architecture}")]:
             architecture = from_libraries(weights, named, size)
-            if len(architecture.candidates["architecture"]) == 1:
+            if len(architecture.choices["architecture"]) == 1:
                 stated.variant["architecture"] = architecture.name
                 stated.sources["architecture"] = statement.author
             return architecture

@@ -6,7 +6,7 @@ from functools import partial
 from torch import nn
 from torch.nn import functional
 
-from dawa_core.models.checkpoints.architecture import Architecture, Candidates, Variant
+from dawa_core.models.checkpoints.architecture import Architecture, Choices, Variant
 from dawa_core.models.checkpoints.catalogue import libraries_with
 from dawa_core.models.checkpoints.layers import (
     DOWNSAMPLINGS,
@@ -23,13 +23,13 @@ from dawa_core.models.checkpoints.layers import (
 from dawa_core.models.checkpoints.weights import Weights
 
 _Layers = Callable[[Parts, Variant], list[nn.Module]]
-_Family = tuple[str, _Layers, Candidates]
+_Family = tuple[str, _Layers, Choices]
 
 _RAW_FIRST = ("none", "cifar100", "cifar10", "cifar10-narrow", "half", "imagenet")
 _CIFAR_FIRST = ("cifar100", "cifar10", "none", "cifar10-narrow", "half", "imagenet")
 _NARROW_FIRST = ("none", "cifar100", "cifar10-narrow", "cifar10", "half", "imagenet")
 _IMAGENET_FIRST = ("imagenet", *_NARROW_FIRST[:-1])
-_USUAL: Candidates = {
+_USUAL: Choices = {
     "size": ("32",),
     "activation": ("relu", "swish", "gelu"),
     "stem": ("plain",),
@@ -40,9 +40,9 @@ _USUAL: Candidates = {
 def find_family(weights: Weights) -> _Family | None:
     """Its name, its layers, and the values that occur in it where they are not the usual ones."""
     has = Parts(weights, "relu").has
-    deepmind: Candidates = {"normalize": _CIFAR_FIRST, "activation": ("swish", "relu", "gelu")}
+    deepmind: Choices = {"normalize": _CIFAR_FIRST, "activation": ("swish", "relu", "gelu")}
     # DUCAT's Tiny ImageNet models halve the image in their first convolution.
-    either_stride: Candidates = {"stem": ("plain", "strided")}
+    either_stride: Choices = {"stem": ("plain", "strided")}
     if has("layer.0.block.0.conv_0"):
         return "DeepMind WideResNet", _deepmind_wide, deepmind
     if has("layer_0.0.conv_2d_1"):
@@ -57,21 +57,21 @@ def find_family(weights: Weights) -> _Family | None:
         return _torchvision_family(weights)
     if not has("bn1") or (has("layer2.0.shortcut.0") and not has("layer2.0.shortcut.1")):
         shortcuts = SHORTCUTS if has("bn1") else SHORTCUTS[:2]
-        candidates: Candidates = {"normalize": _CIFAR_FIRST, "shortcut": shortcuts}
-        return "pre-activation ResNet", _pre_activation, candidates
+        choices: Choices = {"normalize": _CIFAR_FIRST, "shortcut": shortcuts}
+        return "pre-activation ResNet", _pre_activation, choices
     if has("layer2.0.conv1") and not has("layer2.0.shortcut.0"):
-        candidates = {"normalize": _IMAGENET_FIRST, "shortcut": PADDED_SHORTCUTS}
-        return "original CIFAR ResNet", _resnet, candidates
+        choices = {"normalize": _IMAGENET_FIRST, "shortcut": PADDED_SHORTCUTS}
+        return "original CIFAR ResNet", _resnet, choices
     return "CIFAR ResNet", _resnet, {"normalize": _NARROW_FIRST, **either_stride}
 
 
 def from_family(weights: Weights, family: _Family) -> Architecture:
     """After one trial run. Raises MismatchError unless every tensor finds its place."""
-    name, layers, candidates = family
-    candidates = _USUAL | candidates | _heads(weights)
+    name, layers, choices = family
+    choices = _USUAL | choices | _heads(weights)
     build = partial(_assemble, layers, weights)
     try:
-        network = build({setting: values[0] for setting, values in candidates.items()})
+        network = build({setting: values[0] for setting, values in choices.items()})
         first = next(layer for layer in network if isinstance(layer, nn.Conv2d))
         logits = network(first.weight.new_zeros(1, first.in_channels, 16, 16))
     except (MismatchError, RuntimeError, ValueError) as error:
@@ -85,21 +85,21 @@ def from_family(weights: Weights, family: _Family) -> Architecture:
     else:
         kind = "basic" if len(convolutions) == 2 else "bottleneck"
         size = f"-{len(convolutions) * len(blocks) + 2} ({len(blocks)} {kind} blocks)"
-    return Architecture(name + size, first.in_channels, logits.shape[1], candidates, build)
+    return Architecture(name + size, first.in_channels, logits.shape[1], choices, build)
 
 
 def _torchvision_family(weights: Weights) -> _Family:
-    candidates: Candidates = {"activation": ("relu",), "downsampling": ("strided",)}
+    choices: Choices = {"activation": ("relu",), "downsampling": ("strided",)}
     if "conv1.0.weight" not in weights and weights["conv1.weight"].shape[-1:] <= (3,):
-        candidates |= {"normalize": _NARROW_FIRST, "stem": ("plain", "pooled", "strided+pooled")}
-        return "torchvision-style ResNet", _resnet, candidates
+        choices |= {"normalize": _NARROW_FIRST, "stem": ("plain", "pooled", "strided+pooled")}
+        return "torchvision-style ResNet", _resnet, choices
     if any("resnetaa" in name or "resnetblur" in name for name in libraries_with(weights)):
-        candidates["downsampling"] = DOWNSAMPLINGS
-    candidates |= {"normalize": _IMAGENET_FIRST, "stem": ("strided+pooled",), "size": ("224",)}
-    return "ImageNet ResNet", _resnet, candidates | {"crop": ("0.875",)}
+        choices["downsampling"] = DOWNSAMPLINGS
+    choices |= {"normalize": _IMAGENET_FIRST, "stem": ("strided+pooled",), "size": ("224",)}
+    return "ImageNet ResNet", _resnet, choices | {"crop": ("0.875",)}
 
 
-def _heads(weights: Weights) -> Candidates:
+def _heads(weights: Weights) -> Choices:
     """A head with no bias may be a normalized one, whose rows are often saved at unit length."""
     name = Parts(weights, "relu").head_name
     weight = weights.get(f"{name}.weight")

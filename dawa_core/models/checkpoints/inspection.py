@@ -38,7 +38,11 @@ _RARELY_OTHER = ("activation", "channel_order")
 # Shown only where there is something to say.
 _OBSCURE = ("stem", "downsampling", "head")
 _NO_IMAGES = "There are no labelled images to try it on."
-_ALSO_OFFERED = {"size": ("28", "32", "64", "224"), "crop": ("none", "0.875"), **NAMED_VALUES}
+_ALSO_OFFERED = {
+    "size": ("28", "32", "64", "224"),
+    "crop": ("middle", "none", "0.875"),
+    **NAMED_VALUES,
+}
 
 
 def detect(
@@ -64,11 +68,14 @@ def detect(
         for name, value in search.best.items()
         if name not in _OBSCURE or _is_worth_showing(search, name, given)
     }
+    if "/" in given.get("normalize", ""):
+        mean, std = (half.replace(",", ", ") for half in given["normalize"].split("/"))
+        as_read = f"You chose it: mean {mean} and deviation {std}."
+        settings["normalize"] = replace(settings["normalize"], evidence=as_read)
     settings["classes"] = _classes(search)
     if outputs := _outputs(search, proposal, is_given=overrides.outputs is not None):
         settings["outputs"] = outputs
     reading, trial = search.reading, search.trial
-    ignored = [f"{flag(name)} does not apply to it." for name in given if name not in search.best]
     detection = Detection(
         name=checkpoint.name,
         architecture=search.best.get("architecture", architecture.name),
@@ -83,7 +90,7 @@ def detect(
             for name in SETTINGS
             if name in settings
         },
-        notes=(*checkpoint.stated.notes, *ignored),
+        notes=tuple(checkpoint.stated.notes),
         proposal=proposal,
     )
     if trial is None or (trial.guesses and evidence.is_hunch and evidence.knows_classes):
@@ -140,14 +147,14 @@ def _warning(search: Search, trial: Trial, fixed: Variant) -> str | None:
 
 
 def _is_worth_showing(search: Search, name: str, given: Variant) -> bool:
-    usual = search.checkpoint.architecture.candidates[name]
+    usual = search.checkpoint.architecture.choices[name]
     has_choice = len(usual if name != "stem" else search.candidates[name]) > 1
     return name in given or has_choice or search.best[name] != usual[0]
 
 
 def _choices(search: Search, name: str, value: str) -> tuple[str, ...]:
     architecture = search.checkpoint.architecture
-    width, offered = architecture.outputs, [*architecture.candidates.get(name, ())]
+    width, offered = architecture.outputs, [*architecture.choices.get(name, ())]
     if name == "normalize":
         channels = (1, architecture.channels)
         offered = [each for each, (mean, _) in NORMALIZATIONS.items() if len(mean) in channels]

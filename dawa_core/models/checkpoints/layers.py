@@ -163,7 +163,8 @@ class Parts:
         weight = self._take(f"{self.head_name}.weight", dimensions=2)
         layers = [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
         if kind == "normalized":
-            weight = functional.normalize(weight, dim=1)
+            # On the CPU, so that the network has the same weight hash on every device.
+            weight = functional.normalize(weight.cpu(), dim=1).to(weight.device)
             layers.append(UnitLength())
         layer = nn.Linear(weight.shape[1], len(weight), device="meta")
         self._fill(layer, self.head_name, weight)

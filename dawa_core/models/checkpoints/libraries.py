@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dawa_core.models.checkpoints.architecture import Architecture, Variant
+from dawa_core.models.checkpoints.crops import MIDDLE, crop_text
 from dawa_core.models.checkpoints.layers import MismatchError
 from dawa_core.models.checkpoints.options import (
     Size,
-    crop_text,
     normalization_text,
     parse_normalization,
     parse_shape,
@@ -63,7 +63,7 @@ def from_libraries(weights: Weights, names: Sequence[str], size: Size | None) ->
     if not distinct:
         raise MismatchError(mismatches[0])
     first = next(iter(distinct.values()))
-    candidates = {setting: (value,) for setting, value in first.usual.items()} | {
+    choices = {setting: (value,) for setting, value in first.usual.items()} | {
         "architecture": tuple(distinct),
         "normalize": tuple(dict.fromkeys([first.usual["normalize"], *_NORMALIZATIONS])),
     }
@@ -72,7 +72,7 @@ def from_libraries(weights: Weights, names: Sequence[str], size: Size | None) ->
         first.name,
         first.channels,
         first.logits.shape[1],
-        candidates,
+        choices,
         lambda variant: distinct[variant["architecture"]].network,
         has_strided_stem=stem is not None and 1 < stem.stride[0] < stem.kernel_size[0],
     )
@@ -106,7 +106,7 @@ def _build(name: str, weights: Weights, size: Size | None) -> _Built:
     describe = _describe_timm if name.startswith("timm:") else _describe_torchvision
     usual, options = describe(original.partition(":")[2], weights, size)
     if is_adapted:
-        usual |= {"size": "32", "crop": "none", "normalize": "cifar10"}
+        usual |= {"size": "32", "crop": MIDDLE, "normalize": "cifar10"}
     shape = parse_shape(size or usual["size"], options.get("in_chans", 3))
     device = next(iter(weights.values())).device
     try:
@@ -155,7 +155,9 @@ def _describe_timm(model: str, weights: Weights, size: Size | None) -> tuple[Var
     numbers = ",".join(map(str, config.mean)) + "/" + ",".join(map(str, config.std))
     usual = {
         "size": size_text(config.input_size),
-        "crop": crop_text(min(config.crop_pct, 1), config.interpolation),
+        "crop": crop_text(
+            min(config.crop_pct, 1), config.interpolation, config.crop_mode == "squash"
+        ),
         "normalize": normalization_text(*parse_normalization(numbers, 3)),
     }
     return usual, options

@@ -2,12 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TypedDict
 
 from dawa_core.core.layout import Layout
-from dawa_core.core.preprocessing import INTERPOLATIONS, InputShape, Preprocessing
 from dawa_core.data.gallery import GALLERIES, load_gallery
 from dawa_core.data.imagenet import imagenet_names
 from dawa_core.data.labels import (
@@ -18,6 +17,7 @@ from dawa_core.data.labels import (
     parse_class_names,
 )
 from dawa_core.models.checkpoints.architecture import Variant
+from dawa_core.models.checkpoints.crops import standard_crop
 from dawa_core.models.checkpoints.layers import (
     ACTIVATIONS,
     DOWNSAMPLINGS,
@@ -65,7 +65,27 @@ _ALIASES = {
     "255": "0-255",
     "normalised": "normalized",
 }
-_NUMBER = r"-?\d*\.?\d+(?:e[-+]?\d+)?"
+_NUMBER = r"-?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?"
+_THREE = rf"{_NUMBER}(?:(?: ?, ?| ){_NUMBER}){{2}}"
+_LISTED = rf"[(\[] ?(?:{_THREE}|{_NUMBER}) ?,? ?[)\]]"
+_HALF = rf"({_LISTED}|{_THREE}|{_NUMBER})"
+# Something must show where the means end: "0.225,0.225" may be two thirds of a deviation.
+_MEAN_AND_STD = (
+    rf"(?:mean ?[=:]? ?)?{_HALF} ?(?:[/;]|[,/;]? ?std ?[=:]?) ?{_HALF}",
+    rf"({_LISTED}) ?,? ?({_LISTED})",
+    rf"({_THREE})(?: ?, ?| )({_THREE})",
+)
+
+
+class UnusedOptionError(DawaError):
+    def __init__(self, name: str, settings: list[str]) -> None:
+        super().__init__(name, settings)
+        self.settings = settings
+
+    def __str__(self) -> str:
+        flags = " or ".join(map(flag, self.settings))
+        pronoun = "it" if len(self.settings) == 1 else "them"
+        return f"{self.args[0]} does not take {flags}. Leave {pronoun} out."
 
 
 def _about(text: str) -> dict[str, str]:
@@ -80,7 +100,7 @@ class Overrides:
     architecture: str | None = field(default=None, metadata=_about("timm:NAME or torchvision:NAME"))
     normalize: str | None = field(default=None, metadata=_about("its input normalisation"))
     size: Size | None = field(default=None, metadata=_about("its input size, as 224 or 28x20"))
-    crop: str | float | None = field(default=None, metadata=_about("the share of a photo it keeps"))
+    crop: str | float | None = field(default=None, metadata=_about("none, middle or as 0.875"))
     classes: Classes | None = field(default=None, metadata=_about("cifar10, 7, cat,dog or a file"))
     outputs: Outputs | None = field(default=None, metadata=_about("as 0-9,0-9 or 0-9,reject"))
     channel_order: str | None = field(default=None, metadata=_about("rgb or bgr"))
@@ -93,6 +113,12 @@ class Overrides:
     @property
     def layout(self) -> Layout | None:
         return None if self.outputs is None else Layout.of(self.outputs)
+
+    def refuse_others(self, name: str, taken: Collection[str]) -> None:
+        """An option with no effect would leave the user believing in another model."""
+        given = [setting for setting in SETTINGS if getattr(self, setting) is not None]
+        if unused := [setting for setting in given if setting not in taken]:
+            raise UnusedOptionError(name, unused)
 
     def variant(self, channels: int) -> Variant:
         """The settings that shape the network and its input, checked and in standard spelling."""
@@ -108,14 +134,14 @@ class Overrides:
                 raise DawaError(f"The model takes {channels} channels. Give --size as 32 or 28x20.")
             given["size"] = size_text(shape)
         if self.crop is not None:
-            given["crop"] = crop_text(*_parse_crop(self.crop))
+            given["crop"] = standard_crop(self.crop)
         for setting, offered in NAMED_VALUES.items():
             if (text := getattr(self, setting)) is not None:
                 given[setting] = _one_of(setting, text, offered)
         return given
 
 
-class Given(TypedDict, total=False):
+class OverrideKeywords(TypedDict, total=False):
     """The fields of `Overrides` as keyword arguments, for type checkers."""
 
     weights: str | None
@@ -150,18 +176,7 @@ def parse_architecture(text: str) -> str:
 def parse_normalization(text: str, channels: int) -> tuple[Numbers, Numbers]:
     """Mean and deviation, from a name, or from `mean/std` with one or three numbers each."""
     word = "none" if _word(text) == "raw" else _word(text)
-    if word in NORMALIZATIONS:
-        mean, std = NORMALIZATIONS[word]
-    else:
-        numbers = tuple(map(float, re.findall(_NUMBER, word)))
-        rest = re.sub(rf"{_NUMBER}|mean|std|[\s,;:/=()\[\]]", "", word)
-        mean, std = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
-        uneven = len({len(re.findall(_NUMBER, half)) for half in word.split("/")}) > 1
-        if rest or uneven or len(numbers) not in (2, 6):
-            raise DawaError(
-                f"Unknown normalisation {text!r}. Choose from {', '.join(NORMALIZATIONS)}, "
-                f"{PER_IMAGE}, or give mean/std, as in 0.5/0.25 or 0.49,0.48,0.45/0.25,0.24,0.26."
-            )
+    mean, std = NORMALIZATIONS.get(word) or _read_mean_and_std(text)
     if not all(abs(value) <= 1 for value in mean) or not all(1e-4 < value <= 4 for value in std):
         raise DawaError(
             f"The normalisation {text!r} does not suit [0, 1] pixels. "
@@ -169,12 +184,25 @@ def parse_normalization(text: str, channels: int) -> tuple[Numbers, Numbers]:
         )
     if len(set(mean)) == len(set(std)) == 1:
         return mean[:1], std[:1]
-    if len(mean) != channels:
+    if channels != 3:
         raise DawaError(
             f"The normalisation {text!r} is for 3 channels, but the model takes {channels}. "
             "Give one mean and one std, as in 0.5/0.25."
         )
-    return mean, std
+    return mean * (3 // len(mean)), std * (3 // len(std))
+
+
+def _read_mean_and_std(text: str) -> tuple[Numbers, Numbers]:
+    words = " ".join(text.lower().split())
+    for pattern in _MEAN_AND_STD:
+        if match := re.fullmatch(pattern, words):
+            mean, std = (tuple(map(float, re.findall(_NUMBER, half))) for half in match.groups())
+            return mean, std
+    raise DawaError(
+        f"Unknown normalisation {text[:100]!r}. Choose from {', '.join(NORMALIZATIONS)}, "
+        f"{PER_IMAGE}, or give mean/std with one or three numbers each, as in 0.5/0.25 or "
+        "0.49,0.48,0.45/0.25,0.24,0.26."
+    )
 
 
 def normalization_text(mean: Numbers, std: Numbers) -> str:
@@ -205,35 +233,8 @@ def size_text(shape: Sequence[int]) -> str:
     return str(height) if height == width else f"{height}x{width}"
 
 
-def crop_text(share: float, interpolation: str = "bilinear") -> str:
-    if interpolation == "bilinear":
-        return "none" if share == 1 else f"{share:.6g}"
-    return f"{share:.6g},{interpolation}"
-
-
-def with_crop(shape: Sequence[int], crop: str | float) -> InputShape:
-    """The shape, for photos that are resized so that this share of the shorter side is kept."""
-    share, interpolation = _parse_crop(crop)
-    if crop_text(share, interpolation) == "none":
-        return InputShape(tuple(shape))
-    # Rounded down as in timm, once the error of the share's six digits is gone.
-    side = math.floor(round(max(shape[1:]) / share, 2))
-    return InputShape(shape, Preprocessing(side, interpolation))
-
-
-def _parse_crop(crop: str | float) -> tuple[float, str]:
-    share, _, interpolation = (part.strip() for part in _word(str(crop)).partition(","))
-    share = "1" if share == "none" else share
-    if not re.fullmatch(_NUMBER, share) or not 0.25 <= float(share) <= 1:
-        raise DawaError(
-            f"Cannot use the crop {str(crop)[:60]!r}. Give none, or the share of a photo's "
-            "shorter side that is kept, from 0.25 to 1, as in 0.875 or 0.95,bicubic."
-        )
-    return float(share), _one_of("interpolation", interpolation or "bilinear", INTERPOLATIONS)
-
-
 def parse_classes(classes: Classes) -> list[str]:
-    """From a known list's name, a count, or names: one a line, or with commas. Never a path."""
+    """From a known list's name, a count, `1-10`, or names: one a line, or with commas."""
     if not isinstance(classes, str | int):
         return [str(name) for name in classes]
     text, word = str(classes).strip(), _word(str(classes))
@@ -241,6 +242,8 @@ def parse_classes(classes: Classes) -> list[str]:
         return known_classes(word)
     if is_index(text) and 2 <= int(text) <= MAX_CLASSES:
         return numbered_classes(int(text))
+    if (span := re.fullmatch(r"1 ?[-–] ?([0-9]{1,5})", text)) and int(span[1]) >= 2:
+        return numbered_classes(int(span[1]), first=1)
     if len(names := parse_class_names(text)) < 2:
         raise DawaError(
             f"Cannot use the classes {text[:60]!r}. Give {', '.join(CLASS_LISTS)}, "
@@ -275,6 +278,8 @@ def check_layout(
 def classes_text(names: Sequence[str]) -> str:
     if is_numbered(names):
         return str(len(names))
+    if list(names) == numbered_classes(len(names), first=1):
+        return f"1-{len(names)}"
     for known, count in CLASS_LISTS.items():
         if count == len(names) and known_classes(known) == list(names):
             return known

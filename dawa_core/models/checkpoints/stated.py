@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ import torch
 
 from dawa_core.core.layout import Layout
 from dawa_core.models.checkpoints.architecture import Architecture, Variant
+from dawa_core.models.checkpoints.crops import crop_text
 from dawa_core.models.checkpoints.options import (
     Overrides,
+    Size,
     flag,
     normalization_text,
     parse_shape,
@@ -27,8 +29,9 @@ MAX_CONFIG_BYTES = 16 * 1024**2
 _REMEDY = "Correct that, or take the config away."
 _UNUSABLE = (DawaError, TypeError, ValueError, RuntimeError, KeyError, IndexError, AttributeError)
 _MEANS, _DEVIATIONS = ("mean", "image_mean"), ("std", "image_std")
-_SIZE_KEYS = ("input_size", "image_size", "img_size")
+_SIZE_KEYS = ("test_input_size", "input_size", "image_size", "img_size")
 _CLASS_KEYS = ("class_to_idx", "class_names", "classes", "label_names", "id2label")
+_TIMM_CROP = 0.875
 _RESNET_NAME = re.compile(r"resne.?t(aa|blur)?")
 
 
@@ -65,6 +68,7 @@ class Stated:
 
     def add(self, statement: Statement, architecture: Architecture, given: Overrides) -> None:
         """Take what is not known yet. A config's field that cannot be used is an error."""
+        statement = _at_size(statement, given.size)
         width = None if given.outputs is not None else architecture.outputs
         self.has_config |= statement.is_config and statement.first(*_MEANS) is not None
         if statement.is_config and isinstance(count := statement.first("num_classes"), int):
@@ -167,8 +171,21 @@ def _size(_: Statement, size: Any) -> Any:
     return (sides[2], *sides[:2]) if is_channels_last else sides
 
 
-def _crop(statement: Statement, share: Any) -> str:
-    return f"{min(share, 1)},{statement.first('interpolation') or 'bilinear'}"
+def _crop(statement: Statement, _: Any) -> str:
+    mode = statement.first("crop_mode") or "center"
+    if mode not in ("center", "squash"):
+        raise DawaError(f"The mode {str(mode)[:20]!r} cannot be copied here, so give --crop.")
+    share = statement.first("test_crop_pct", "crop_pct") or _TIMM_CROP
+    return crop_text(share, statement.first("interpolation") or "bilinear", mode == "squash")
+
+
+def _at_size(statement: Statement, size: Size | None) -> Statement:
+    """timm's crop for testing belongs to its size for testing, and not to that of training."""
+    with suppress(*_UNUSABLE):
+        trained, tested = statement.fields["input_size"], statement.fields["test_input_size"]
+        if size and size_text(parse_shape(size, 3)) == size_text(trained) != size_text(tested):
+            return replace(statement, fields={**statement.fields, "test_crop_pct": None})
+    return statement
 
 
 def _downsampling(statement: Statement, value: Any) -> str | None:
@@ -196,7 +213,7 @@ _Reader = Callable[[Statement, Any], Any]
 _READERS: dict[str, tuple[tuple[str, ...], _Reader]] = {
     "normalize": (_MEANS + _DEVIATIONS, _normalization),
     "size": (_SIZE_KEYS, _size),
-    "crop": (("crop_pct",), _crop),
+    "crop": (("test_crop_pct", "crop_pct", "crop_mode"), _crop),
     "classes": (_CLASS_KEYS, _class_names),
     "channel_order": (("channel_order", "input_space"), lambda _, order: order),
     "downsampling": (("architecture", "arch", "downsampling"), _downsampling),

@@ -4,59 +4,55 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
 
-from dawa_core.core.defense import Defense
 from dawa_core.core.layout import Layout
+from dawa_core.core.preprocessing import InputShape
 from dawa_core.data.datasets import DataSource, load_dataset
 from dawa_core.data.gallery import gallery_for
 from dawa_core.models.checkpoints.architecture import count_parameters
 from dawa_core.models.checkpoints.detection import Detection, Setting
-from dawa_core.models.checkpoints.options import (
-    Overrides,
-    check_layout,
-    classes_text,
-    flag,
-    parse_classes,
-    parse_shape,
-    size_text,
-)
-from dawa_core.models.storage import Card, load_network
-from dawa_core.support.errors import DawaError
+from dawa_core.models.checkpoints.options import Overrides, classes_text, size_text
+from dawa_core.models.storage import load_network, read_card, save_network
+from dawa_core.models.supplied import Supplied, with_overrides
 
 _MEASURED_IMAGES = 256
 
 
-def load_trained(path: Path, overrides: Overrides) -> tuple[nn.Module, Card]:
+def from_trained(path: Path, overrides: Overrides) -> Supplied:
     network, card = load_network(path)
-    channels = card.input_shape[0]
-    given = overrides.variant(channels)
-    for setting, own in (("normalize", "none"), ("channel_order", "rgb"), ("crop", "none")):
-        if given.get(setting, own) != own:
-            raise DawaError(
-                f"{path.name} is from `dawa train` and takes raw input. Leave {flag(setting)} out."
-            )
-    if "size" in given:
-        card = replace(card, input_shape=list(parse_shape(given["size"], channels)))
-    names = card.class_names if overrides.classes is None else parse_classes(overrides.classes)
-    layout, width = overrides.layout, len(card.outputs)
-    if layout is None and len(names) == len(card.class_names):
-        layout = Layout.of(card.outputs)
-    check_layout(path.name, width, names, layout)
-    outputs = list((layout or Layout.default(len(names), width)).outputs)
-    return network, replace(card, class_names=names, outputs=outputs)
+    smooth_output = getattr(network, "smooth_output", None)
+    given = overrides.variant(card.input_shape[0])
+    own = {"normalize": "none", "channel_order": "rgb"}
+    agreed = [name for name in own if given.get(name) == own[name]]  # Saying so is no mistake.
+    return Supplied(
+        path.name,
+        network,
+        class_names=card.class_names,
+        layout=card.layout,
+        shape=InputShape(card.input_shape),
+        smooth=smooth_output() if smooth_output else None,
+        takes=("size", "classes", "outputs", *agreed),
+    )
+
+
+def save_trained(path: Path, detection: Detection, out: Path) -> None:
+    network, card = load_network(path)
+    card = replace(
+        card,
+        class_names=list(detection.class_names),
+        input_shape=list(detection.input_shape),
+        outputs=list(detection.layout.outputs),
+    )
+    save_network(out, network, card)
 
 
 def describe_trained(
     path: Path, overrides: Overrides, data: DataSource | None, device: torch.device
 ) -> Detection:
-    network, card = load_trained(path, overrides)
-    values = {
-        "normalize": "none",
-        "size": size_text(card.input_shape),
-        "classes": classes_text(card.class_names),
-    }
-    layout = Layout.of(card.outputs)
+    card = read_card(path)
+    defense = with_overrides(from_trained(path, overrides), overrides, device)
+    names, layout, shape = defense.class_names, defense.layout, tuple(defense.input_shape or ())
+    values = {"normalize": "none", "size": size_text(shape), "classes": classes_text(names)}
     if layout != Layout.plain(layout.width):
         values["outputs"] = str(layout)
     settings = {}
@@ -67,14 +63,13 @@ def describe_trained(
     detection = Detection(
         name=path.name,
         architecture=f"{card.architecture}, trained by {card.method}",
-        parameters=count_parameters(network),
-        input_shape=tuple(card.input_shape),
-        class_names=tuple(card.class_names),
+        parameters=count_parameters(defense.module),
+        input_shape=shape,
+        class_names=tuple(names),
         layout=layout,
         declares_layout=True,
         settings=settings,
     )
-    names, shape = card.class_names, card.input_shape
     images = (
         gallery_for(names, shape)
         if data is None
@@ -82,7 +77,5 @@ def describe_trained(
     )
     if images is None:
         return detection
-    logits = Defense(network.to(device), layout.width).logits(images.images())
-    right = layout.predict(logits) == images.labels
-    accuracy = int(right.sum()) / len(images)
+    accuracy = int((defense.predict(images.images()).cpu() == images.labels).sum()) / len(images)
     return replace(detection, clean_accuracy=accuracy, images=len(images), measured_on=images.name)

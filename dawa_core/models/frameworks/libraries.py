@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from dawa_core.core.preprocessing import Preprocessing
-from dawa_core.data.labels import nearest_names
+from dawa_core.data.labels import class_names_in, nearest_names
 from dawa_core.support.errors import DawaError
 from dawa_core.support.extras import import_extra
 
@@ -29,6 +29,8 @@ class Published:
     preprocessings: list[Preprocessing]
     """What the transform's resize and crop may be."""
     channels: int = 3
+    as_trained: "Published | None" = None
+    """With the size and crop of its training, where it is evaluated with others."""
 
 
 def from_timm(name: str) -> Published:
@@ -76,14 +78,25 @@ def _from_timm(name: str) -> Published:
     model = timm.create_model(name, pretrained=True)
     if not model.num_classes:
         raise _no_classifier(name.rpartition(":")[2])
-    config = timm.data.resolve_model_data_config(model)
     names = model.pretrained_cfg.get("label_names")
     if not names and (subset := timm.data.infer_imagenet_subset(model)):
         names = timm.data.ImageNetInfo(subset).label_descriptions()
-    channels, *size = config["input_size"]
-    height, width = (math.floor(side / config["crop_pct"]) for side in size)
-    preprocessings = [Preprocessing(r, config["interpolation"]) for r in (height, (height, width))]
-    return Published(model, names, timm.data.create_transform(**config), preprocessings, channels)
+
+    def published(use_test_size: bool) -> Published:
+        config = timm.data.resolve_model_data_config(model, use_test_size=use_test_size)
+        channels, *size = config["input_size"]
+        height, width = (math.floor(side / config["crop_pct"]) for side in size)
+        return Published(
+            model,
+            class_names_in(names) if names else None,
+            timm.data.create_transform(**config),
+            [Preprocessing(each, config["interpolation"]) for each in (height, (height, width))],
+            channels,
+        )
+
+    tested, own = published(use_test_size=True), model.pretrained_cfg
+    has_test_size = list(own.get("test_input_size") or own["input_size"]) != list(own["input_size"])
+    return replace(tested, as_trained=published(use_test_size=False) if has_test_size else None)
 
 
 def _from_transformers(name: str, fields: Mapping[str, Any]) -> Published:

@@ -9,12 +9,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from dawa_core.core.defense import Defense
-from dawa_core.core.preprocessing import InputShape
+from dawa_core.core.preprocessing import InputShape, Preprocessing
 from dawa_core.data.fitting import fit_levels, from_pillow, to_pillow
 from dawa_core.models.bundled import BUNDLED
-from dawa_core.models.checkpoints.function import with_overrides
-from dawa_core.models.checkpoints.options import Overrides, parse_classes
+from dawa_core.models.checkpoints.options import Overrides, parse_shape
 from dawa_core.models.frameworks.libraries import (
     Published,
     from_hugging_face,
@@ -22,6 +20,7 @@ from dawa_core.models.frameworks.libraries import (
     from_torchvision,
 )
 from dawa_core.models.frameworks.program import cause_of
+from dawa_core.models.supplied import Supplied, for_raw_images
 from dawa_core.support.devices import cpu_by_default
 from dawa_core.support.errors import DawaError, DawaWarning
 from dawa_core.support.extras import import_extra
@@ -32,6 +31,7 @@ _LIBRARIES = {"timm": from_timm, "hf": from_hugging_face, "torchvision": from_to
 # On the test picture, two libraries' filters differ by under one level on average, and a crop
 # that is off by one pixel by more than five.
 _MAX_LEVELS_APART = 2
+_LOG_IN = "log in with: hf auth login"
 
 
 def names_model(text: str) -> bool:
@@ -43,7 +43,7 @@ def is_model_folder(path: Path) -> bool:
     return (path / "config.json").is_file()
 
 
-def open_named(source: str, overrides: Overrides, device: torch.device) -> Defense:
+def from_name(source: str, overrides: Overrides) -> Supplied:
     """A name with its library's prefix, or a model folder."""
     label = source if names_model(source) else Path(source).expanduser().resolve().name
     published = _fetch(source, label)
@@ -52,13 +52,19 @@ def open_named(source: str, overrides: Overrides, device: torch.device) -> Defen
             f"{label} does not name its classes. Give --classes: their names in the order of its "
             "outputs, or their number. Leave dummy classes out."
         )
+    if overrides.size is not None and published.as_trained:
+        trained_shape = _Colours(published.as_trained).shape
+        if list(parse_shape(overrides.size, published.channels)) == trained_shape:
+            published = published.as_trained
     colours = _Colours(published)
-    shape = _input_shape(published, colours, label)
-    keeps_colours = overrides.normalize is None
-    module = nn.Sequential(colours, published.model) if keeps_colours else published.model
-    names = published.class_names or parse_classes(overrides.classes or "")
-    own = Defense(module, class_names=names, input_shape=shape, name=label)
-    return with_overrides(own, label, overrides, device)
+    return Supplied(
+        label,
+        published.model,
+        class_names=published.class_names,
+        shape=_input_shape(published, colours, label, warns=overrides.crop is None),
+        normalization=colours,
+        channel_order=colours.order,
+    )
 
 
 def suggest_name(text: str) -> str | None:
@@ -93,10 +99,19 @@ def _fetch(source: str, label: str) -> Published:
     except DawaError:
         raise
     except Exception as error:  # Three libraries, a network and somebody's files.
-        remedy = "Check the name and the connection, or download it and give its path"
-        if Path(name).is_dir():
-            remedy = "Check that the folder holds the model's whole download"
-        raise DawaError(f"Cannot load {label}: {cause_of(error)}. {remedy}.") from error
+        raise DawaError(f"Cannot load {label}: {_cause_and_remedy(error, name)}.") from error
+
+
+def _cause_and_remedy(error: Exception, name: str) -> str:
+    # By name, since huggingface_hub is optional. transformers wraps its errors in others.
+    kinds = {type(each).__name__ for each in (error, error.__cause__, error.__context__)}
+    if "GatedRepoError" in kinds:
+        return f"it is gated. Accept its terms on its page at huggingface.co, then {_LOG_IN}"
+    if "RepositoryNotFoundError" in kinds:
+        return f"there is no such repository. Check the name, or for a private one {_LOG_IN}"
+    if Path(name).is_dir():
+        return f"{cause_of(error)}. Check that the folder holds the model's whole download"
+    return f"{cause_of(error)}. Check the name and the connection, or download it and give its path"
 
 
 class _Colours(nn.Module):
@@ -114,27 +129,29 @@ class _Colours(nn.Module):
         black, white, red = inputs[:, :, self.shape[1] // 2, self.shape[2] // 2, None, None]
         self.register_buffer("scale", white - black)
         self.register_buffer("offset", black.clone())
-        self.is_bgr = mode == "RGB" and bool(red[0] == black[0])
+        self.order = "bgr" if mode == "RGB" and red[0] == black[0] else "rgb"
 
     def forward(self, images: Tensor) -> Tensor:
-        return (images.flip(1) if self.is_bgr else images) * self.scale + self.offset
+        """Of images whose channels are already in the model's order."""
+        return images * self.scale + self.offset
 
 
-def _input_shape(published: Published, colours: _Colours, label: str) -> InputShape:
+def _input_shape(published: Published, colours: _Colours, label: str, warns: bool) -> InputShape:
     """With the resize and crop that give the transform's own pixels on a test picture."""
     blotches = torch.rand(published.channels, 40, 57, generator=seeded_generator("picture"))
     picture = to_pillow(blotches).resize((457, 320), Image.Resampling.BICUBIC)
     expected = published.transform(picture)
+    to_input = for_raw_images(nn.Identity(), colours, colours.order)
 
     def levels_apart(shape: InputShape) -> float:
-        found = colours(fit_levels(from_pillow(picture)[None], shape) / 255)[0]
+        found = to_input(fit_levels(from_pillow(picture)[None], shape) / 255)[0]
         if found.shape != expected.shape:
             return 255
         return 255 * float(((found - expected) / colours.scale).abs().mean())
 
-    shapes = [InputShape(colours.shape, each) for each in (*published.preprocessings, None)]
-    best = min(shapes, key=levels_apart)
-    if levels_apart(best) > _MAX_LEVELS_APART:
+    preprocessings = [*published.preprocessings, None, Preprocessing(None, crop_rounds_down=True)]
+    best = min((InputShape(colours.shape, each) for each in preprocessings), key=levels_apart)
+    if warns and levels_apart(best) > _MAX_LEVELS_APART:
         warnings.warn(
             f"{label} prepares photos in a way that cannot be copied here, so its accuracy may "
             f"differ from the published one. Give images of {best[1]} x {best[2]} to avoid that.",
