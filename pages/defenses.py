@@ -49,6 +49,6 @@ part(
 )
 # The list is made first, so that a visitor who is over quota can still delete something.
 form = st.container()
-own_files.show()
+own_files.listing()
 with form:
     checkpoints.upload_form()

@@ -2,13 +2,14 @@
 
 import http.client
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -18,27 +19,52 @@ ROOT = Path(__file__).parents[1]
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 DAWA_APP = ("-m", "dawa_core", "app", "--port")
 STREAMLIT_RUN = ("-m", "streamlit", "run", "app.py", "--server.port")
+UPGRADE = {
+    "Upgrade": "websocket",
+    "Connection": "Upgrade",
+    "Sec_WebSocket_Version": "13",
+    "Sec_WebSocket_Key": "A" * 22 + "==",
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 @contextmanager
-def server(launcher=DAWA_APP, *arguments, python=sys.executable, cwd=ROOT, **environment):
+def listening(command, port, **options):
+    """A program, from when it answers on its loopback port."""
+    process = subprocess.Popen(command, **options)
+    try:
+        while not _answers(f"http://127.0.0.1:{port}"):
+            assert process.poll() is None, f"{command} did not start."
+            time.sleep(0.2)
+        yield
+    finally:
+        process.terminate()
+        process.wait()
+
+
+@contextmanager
+def server(
+    launcher=DAWA_APP, *arguments, python=sys.executable, cwd=ROOT, port=0, log=None, **environment
+):
     """The dashboard on a free loopback port, with a data folder of its own. Yields its URL."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+    port = port or free_port()
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home,
+        log.open("w") if log else nullcontext() as messages,
+    ):
         own = {"XDG_DATA_HOME": home, "XDG_CACHE_HOME": home, "STREAMLIT_SERVER_HEADLESS": "true"}
         own["DAWA_WARM_UP"] = "off"
         command = [python, *launcher, str(port), *arguments]
-        process = subprocess.Popen(command, cwd=cwd, env=os.environ | own | environment)
-        try:
-            while not _answers(url):
-                assert process.poll() is None, "The server did not start."
-                time.sleep(0.2)
-            yield url
-        finally:
-            process.terminate()
-            process.wait()
+        with listening(command, port, cwd=cwd, env=os.environ | own | environment, stderr=messages):
+            yield f"http://127.0.0.1:{port}"
+
+
+def printed_link(log):
+    return re.search(r"DAWA Lab is at (\S+)", log.read_text())[1]
 
 
 def eventually(holds):
@@ -51,15 +77,17 @@ def eventually(holds):
 
 def ask(url, path="/", method="GET", **headers):
     connection = http.client.HTTPConnection(urlsplit(url).netloc)
-    connection.request(method, path, headers={k.replace("_", "-"): v for k, v in headers.items()})
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    connection.request(method, urlsplit(url).path + path, headers=headers)
     return connection.getresponse()
 
 
 def _answers(url):
     try:
-        return ask(url).status in (200, 403)  # The latter asks for the key.
+        ask(url).close()
     except OSError:
         return False
+    return True
 
 
 @contextmanager

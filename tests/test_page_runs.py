@@ -50,6 +50,6 @@ def test_a_run_that_fails_leaves_its_error_as_data(tmp_path):
     settings = RunSettings(["cifar10/undefended"], data, ["pgd"], [8 / 255], limit=1, seed=0)
     run = PageRun.create(tmp_path / NAME, settings)
     finish(run)
-    assert run.stop == Stop(error=run.stop.error)
+    assert run.stop == Stop(error=run.stop.error, is_refused=True)
     assert run.stop.error.startswith("No data set")
     assert run.lost_files == ["removed.npz"]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import streamlit as st
 import torch
-from browsing import DAWA_APP, ask, server
+from browsing import DAWA_APP, UPGRADE, ask, server
 from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 from streamlit.runtime.forward_msg_queue import ForwardMsgQueue
 
@@ -18,7 +18,7 @@ from dawa_core.attacks.results import no_progress
 from dawa_core.core.threat import Threat
 from dawa_core.data.images import encode_png
 from dawa_core.support.text import csv_text
-from dawa_core.ui import guard, invitation, uploads, visitor
+from dawa_core.ui import door, invitation, keeping, uploads, visitor
 from dawa_core.views.budget.pairs import NamedFile, check_pairs
 from dawa_core.views.subjects import DefenseRef
 
@@ -26,26 +26,24 @@ UNDEFENDED = DefenseRef("cifar10/undefended", "cifar10/undefended")
 
 
 def test_only_the_key_lets_in_and_a_cached_page_still_gets_its_cookie():
-    upgrade = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec_WebSocket_Version": "13"}
-    upgrade["Sec_WebSocket_Key"] = "A" * 22 + "=="
     with server(DAWA_APP, "--key", "grün 7") as url:
         for path in ("/", "/?key=grun", "/?key=", invitation.PATH, "/media/a.png"):
             assert ask(url, path, Cookie="dawa_key=grün".encode()).status == 403
-        assert ask(url, "/_stcore/stream", **upgrade).status == 403
+        assert ask(url, "/_stcore/stream", **UPGRADE).status == 403
         assert ask(url, "/_stcore/upload_file/a/b", "PUT", Content_Length="0").status == 403
         assert 'name="seed" value="&lt;3"' in ask(url, "/sink?seed=<3").read().decode()
 
         entered = ask(url, "/sink?seed=3&key=gr%C3%BCn+7")
-        assert (entered.status, entered.headers["location"]) == (303, "/sink?seed=3")
+        assert (entered.status, entered.headers["location"]) == (303, "./sink?seed=3")
         cookie = entered.headers["set-cookie"].partition(";")[0]
-        assert ask(url, "/_stcore/stream", Cookie=cookie, **upgrade).status == 101
+        assert ask(url, "/_stcore/stream", Cookie=cookie, **UPGRADE).status == 101
         assert f"{url}/?key=gr%C3%BCn+7" in ask(url, invitation.PATH, Cookie=cookie).read().decode()
 
         known = {"Cookie": cookie, "Accept": "text/html"}
         again = ask(url, If_None_Match=ask(url, **known).headers["etag"], **known)
         assert again.status == 304
-        assert again.headers["set-cookie"].startswith(guard.VISITOR_COOKIE)
-        assert f"Max-Age={30 * 86400}" in again.headers["set-cookie"]
+        assert again.headers["set-cookie"].startswith(keeping.VISITOR_COOKIE)
+        assert f"Max-Age={400 * 86400}" in again.headers["set-cookie"]
 
 
 @pytest.mark.parametrize(
@@ -55,20 +53,40 @@ def test_only_the_key_lets_in_and_a_cached_page_still_gets_its_cookie():
 def test_a_server_for_other_machines_makes_up_a_key(monkeypatch, address, variable, length):
     options = {"server.address": address, "server.allowedHosts": []}
     monkeypatch.setattr(st, "get_option", options.get)
-    monkeypatch.setattr(os, "environ", {} if variable is None else {guard.KEY_VARIABLE: variable})
-    assert len(guard.entry_key.__wrapped__()) == length
+    monkeypatch.setattr(os, "environ", {} if variable is None else {door.KEY_VARIABLE: variable})
+    assert len(door.entry_key.__wrapped__()) == length
 
 
-def test_uploads_and_runs_expire_together_and_scratch_copies_sooner(monkeypatch, tmp_path):
-    monkeypatch.setattr(visitor, "root", lambda: tmp_path)
+def test_in_a_classroom_uploads_and_runs_expire_together_and_scratch_copies_sooner(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setattr(keeping, "root", lambda: tmp_path)
+    monkeypatch.setattr(keeping, "is_shared", lambda: True)
     for name, hours in (("here", 1), ("away", 29 * 24), ("gone", 31 * 24)):
         for kind in ("incoming", "data", "runs"):
             (tmp_path / name / kind / "a").mkdir(parents=True)
         os.utime(tmp_path / name, (time.time() - 3600 * hours,) * 2)
-    visitor.remove_expired()
+    keeping.sweep()
     left = {path.parent.relative_to(tmp_path).as_posix() for path in tmp_path.glob("*/*/a")}
     assert left == {"here/incoming", "here/data", "here/runs", "away/data", "away/runs"}
     assert time.time() - (tmp_path / "away").stat().st_mtime > 28 * 86400
+
+
+def test_a_classroom_never_deletes_what_a_private_server_has_kept(monkeypatch, tmp_path):
+    def a_year_later(is_shared):
+        for folder in tmp_path.iterdir():
+            os.utime(folder, (time.time() - 366 * 86400,) * 2)
+        monkeypatch.setattr(keeping, "is_shared", lambda: is_shared)
+        keeping.sweep()
+        return {folder.name for folder in tmp_path.iterdir()}
+
+    monkeypatch.setattr(keeping, "root", lambda: tmp_path)
+    (tmp_path / "released").mkdir()
+    for name, is_shared in (("student", True), ("own", False)):
+        monkeypatch.setattr(keeping, "is_shared", lambda answer=is_shared: answer)
+        keeping.make(tmp_path / name)
+    assert a_year_later(is_shared=False) == {"released", "student", "own"}
+    assert a_year_later(is_shared=True) == {"released", "own"}
 
 
 def test_a_rerun_does_not_swallow_the_answer_that_an_upload_waits_for():

@@ -67,7 +67,7 @@ class Lab:
         return self.visit(path, storage_state={"cookies": kept})
 
     def files(self):
-        return sorted(file.name for file in self.home.glob("*/visitors/**/*") if file.is_file())
+        return sorted(file.name for file in self.home.glob("*/visitors/*/*/**/*") if file.is_file())
 
     def hung_process(self):
         eventually(self.hang.read_text)
@@ -137,8 +137,13 @@ def test_corrections_are_only_what_the_visitor_chose_and_names_stay(lab, tmp_pat
     normalisation.fill("imagnet")
     page.keyboard.press("Enter")
     expect(page.get_by_text("Unknown normalisation")).to_be_visible()
+    expect(page.get_by_role("button", name="Run again")).to_have_count(0)
     expect(page.get_by_role("button", name="Use this model")).to_be_disabled()
+    normalisation.fill("0.485 0.456 0.406 / 0.225")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("mean 0.485, 0.456, 0.406 and deviation 0.225")).to_be_visible()
     choose(page, "Input normalisation", "imagenet")
+    expect(page.get_by_text("and deviation 0.225")).to_have_count(0)
     expect(page.get_by_text("You chose it")).to_have_count(1)
 
     for count, classes in enumerate((10, 20, 100), 1):
@@ -146,6 +151,9 @@ def test_corrections_are_only_what_the_visitor_chose_and_names_stay(lab, tmp_pat
             upload(page, "weights", checkpoint(tmp_path / str(count), classes))
         press(page, "Use this model")
         expect(page.get_by_text("for you alone")).to_have_count(count)
+    page.get_by_role("button", name="Settings").first.click()
+    expect(page.get_by_text("imagenet: mean 0.485, 0.456, 0.406 and deviation")).to_be_visible()
+    page.keyboard.press("Escape")
     page.get_by_role("button", name="Remove").first.click()
     expect(page.get_by_text("for you alone")).to_have_text(
         [re.compile(rf"^best \({number}\)\.safetensors") for number in (2, 3)]
@@ -226,6 +234,30 @@ def test_a_run_on_an_uploaded_set_is_private_and_resumes_after_a_restart(lab, tm
     press(page, "Delete this run")
     expect(page.get_by_text("Your runs")).to_have_count(0)
     assert lab.files() == ["mine.npz"]
+
+
+def test_a_run_that_is_in_the_way_can_be_opened_and_cancelled(lab):
+    lab.hang.touch()
+    page = lab.visit("benchmark?defense=toy")
+    plan_run(page, "PGD")
+    press(page, "Start")
+    press(page, "Cancel")
+    expect(page.get_by_role("button", name="Resume")).to_be_enabled()
+    first = page.url
+    page.get_by_role("button", name="New run").click()
+    press(page, "Start")
+    expect(page.get_by_text("Running:")).to_be_visible()
+    second = page.url
+
+    page.goto(first)
+    expect(page.get_by_role("button", name="Resume")).to_be_disabled()
+    press(page, "Open that run")
+    expect(page.get_by_text("Running:")).to_be_visible()
+    assert page.url == second
+    page.get_by_role("button", name="New run").click()
+    expect(page.get_by_role("button", name="Start", exact=True)).to_be_disabled()
+    press(page, "Cancel that run")
+    expect(page.get_by_role("button", name="Start", exact=True)).to_be_enabled()
 
 
 def test_a_refusal_shows_while_a_study_hangs_and_closing_the_tab_frees_its_worker(lab, tmp_path):

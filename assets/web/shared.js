@@ -7,10 +7,17 @@ function runScript(src) {
   });
 }
 
-// A page with no server has its own copy, and says where with window.findPlotly.
+// A page with no server has its own copy, and says where with window.findPlotly. The server's
+// address is relative, since a proxy may put every page under a prefix.
 function loadPlotly() {
-  const address = async () => window.findPlotly?.() ?? "/dawa/plotly.min.js";
-  return (window.dawaPlotly ??= address().then(runScript).then(() => window.Plotly));
+  const address = async () => window.findPlotly?.() ?? "dawa/plotly.min.js";
+  return (window.dawaPlotly ??= address().then(runScript).then(() => window.Plotly, sayPlotsFailed));
+}
+
+function sayPlotsFailed(error) {
+  const style = "position: fixed; inset: auto 0 0; z-index: 1000000; margin: 0; padding: 1rem; background: #a3163c; color: white; text-align: center";
+  document.body.append(element("p", { role: "alert", style }, "The plots cannot be drawn, because plotly.min.js did not load. Reload the page."));
+  throw error;
 }
 
 // Text goes in as nodes, never as markup: class and file names come from users.

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
+from streamlit.web.cli import main
 from typer import Option
 
 from dawa_core.cli import common
@@ -15,7 +16,10 @@ from dawa_core.support.devices import DEVICE_VARIABLE, choose_device
 from dawa_core.support.errors import DawaError
 from dawa_core.support.interrupts import quit_on_ctrl_c
 from dawa_core.support.paths import APP_ROOT
-from dawa_core.ui import startup
+from dawa_core.ui import proxy, startup
+from dawa_core.ui.door import KEY_VARIABLE
+from dawa_core.ui.guard import is_loopback
+from dawa_core.ui.invitation import EVERY_ADDRESS
 from dawa_core.views.subjects import DefenseRef
 
 _USUAL_PORTS = range(8501, 8601)
@@ -28,9 +32,19 @@ def app(
         str, Option(help="0.0.0.0 opens it to other machines, for those who have the key.")
     ] = "127.0.0.1",
     key: Annotated[
-        str | None, Option(help="The key to ask for. With --host, one is made up otherwise.")
+        str | None, Option(help="The key to ask for. For other machines, one is made up otherwise.")
     ] = None,
     no_key: Annotated[bool, Option("--no-key", help="Let in anybody who can reach it.")] = False,
+    public_url: Annotated[
+        str | None, Option(help="The address that browsers open, if a proxy is in front of it.")
+    ] = None,
+    private: Annotated[
+        bool,
+        Option("--private", help="That proxy is for you alone: no limits, and nothing expires."),
+    ] = False,
+    framed_by: Annotated[
+        list[str] | None, Option(help="Let this site's pages show it in a frame.")
+    ] = None,
     defenses: Annotated[
         list[str] | None,
         Option("--defense", help="Also offer this checkpoint or package.module:function."),
@@ -44,22 +58,28 @@ def app(
     quit_on_ctrl_c()  # Until the server takes it over.
     if key is not None and (no_key or not key.strip()):
         raise DawaError("Give either --key with a word, or --no-key.")
+    if private and not (public_url and is_loopback(host)):
+        raise DawaError(
+            "--private needs --public-url, and a --host that only this machine reaches."
+        )
+    if public_url is not None:
+        # The proxy leads to one port, so the next free one will not do.
+        port = port or proxy.WebAddress.of(public_url).proxied_port or _USUAL_PORTS[0]
+        proxy.set_public_url(public_url, private)
+    if framed_by:
+        proxy.allow_framing(framed_by)
     os.environ[DEVICE_VARIABLE] = str(choose_device(device))
     port = _free_port(host, [port] if port else list(_USUAL_PORTS))
-    offered = []
     # Everything is opened once now, so that a mistake shows here and not on a page.
-    for source in defenses or ():
-        defense, overrides = common.open_and_tell(source, device, data[0] if data else None, given)
-        offered.append(DefenseRef(defense.name, _absolute(source), (*overrides.items(),)))
+    sources = defenses or []
+    opened = common.open_all(sources, device, data[0] if data else None, given)
+    offered = [
+        DefenseRef(defense.name, _absolute(source), tuple(overrides.items()))
+        for source, (defense, overrides) in zip(sources, opened, strict=True)
+    ]
     for source in data or ():
         load_dataset(source, limit=1)
     startup.offer(offered, [_absolute(source) for source in data or ()])
-
-    # Streamlit is slow to import, and only this command needs it.
-    from streamlit.web.cli import main
-
-    from dawa_core.ui.guard import KEY_VARIABLE, is_loopback
-    from dawa_core.ui.invitation import EVERY_ADDRESS
 
     if key or no_key:
         os.environ[KEY_VARIABLE] = key or ""
@@ -71,8 +91,6 @@ def app(
         "browser.serverAddress": "localhost" if host in EVERY_ADDRESS else host,
         "logger.hideWelcomeMessage": True,
     }
-    if key or not is_loopback(host):  # The tab that Streamlit opens would lack the key.
-        flags["server.headless"] = True
     sys.argv = [
         "streamlit",
         "run",

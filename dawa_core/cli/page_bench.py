@@ -18,4 +18,4 @@ if __name__ == "__main__":
         run_users_code()
         commands_with("bench")(sys.argv[1:], standalone_mode=False)
     except DawaError as error:
-        run.fail(str(error))
+        run.fail(error)

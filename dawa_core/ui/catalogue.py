@@ -1,14 +1,20 @@
 """The defenses and data sets on offer to this visitor, each under a name that does not change."""
 
+from functools import lru_cache
 from pathlib import Path
 
+import streamlit as st
 from streamlit.runtime.uploaded_file_manager import UploadedFile
 
-from dawa_core.data.datasets import load_dataset
-from dawa_core.models.bundled import BUNDLED
+from dawa_core.data.datasets import list_dataset, load_dataset, relabelled
+from dawa_core.data.labelled import Listing
+from dawa_core.models.bundled import BUNDLED, DEFAULT
 from dawa_core.support.errors import DawaError
-from dawa_core.ui import startup, visitor
+from dawa_core.support.text import markdown_text
+from dawa_core.ui import startup, view, visitor
 from dawa_core.views.subjects import DefenseRef
+
+_SHAPE_TO_CHECK_AT = (3, 32, 32)
 
 
 def defenses() -> dict[str, DefenseRef]:
@@ -36,11 +42,36 @@ def add_defense(file: Path) -> str:
 
 
 def add_dataset(upload: UploadedFile) -> str:
-    """Keep a data set if it can be read, and return its source."""
+    """Keep a data set if all of it can be read and some defense fits it, and return its source."""
     (file,) = visitor.receive([upload])
     try:
-        load_dataset(file, limit=1)
+        listing = list_dataset(file)
+        _check_some_defense_fits(listing)
+        listing.read(slice(None), _SHAPE_TO_CHECK_AT)
     except DawaError:
         visitor.remove(file)
         raise
+    for remark in listing.notes:
+        st.toast(markdown_text(remark), duration="infinite")
     return str(visitor.keep(file, "data", datasets()))
+
+
+def _check_some_defense_fits(listing: Listing) -> None:
+    offered, problems = defenses(), {}
+    for name, ref in offered.items():
+        try:
+            relabelled(listing, ref.open().class_names)
+            return
+        except DawaError as error:
+            problems[name] = error
+    problem = problems.get(view.get("defense") or "", problems[DEFAULT])
+    raise DawaError(
+        f"{problem} It fits no other defense here either. If it is for a model of your own, add "
+        "that first, on the Defenses page."
+    )
+
+
+@lru_cache(maxsize=64)
+def check_fit(ref: DefenseRef, source: str) -> None:
+    """Raises unless the defense can be attacked on this data set."""
+    load_dataset(source, class_names=ref.open().class_names, shape=ref.shape, limit=1)

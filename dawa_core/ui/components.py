@@ -7,6 +7,7 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from dawa_core.support.text import markdown_text
+from dawa_core.views.defenses.advice import away_from_the_form
 from dawa_core.views.sentence import Sentence
 from dawa_core.views.style import Panel, as_json
 from dawa_core.views.templating import render, render_part, web_file
@@ -73,6 +74,10 @@ def part(macro: str, *values: Any, **named: Any) -> None:
 
 def banner(sentence: Sentence) -> None:
     part("banner", sentence)
+
+
+def error(message: str) -> None:
+    st.error(markdown_text(away_from_the_form(message)))
 
 
 def note(text: str) -> None:

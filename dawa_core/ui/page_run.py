@@ -20,6 +20,7 @@ from dawa_core.support.errors import DawaError
 from dawa_core.support.files import write_atomically
 from dawa_core.support.text import counted
 from dawa_core.ui.run_settings import RunSettings, from_version_1
+from dawa_core.ui.worker import may_pass
 from dawa_core.ui.workers import python_process
 
 FORMAT_VERSION = 2
@@ -36,6 +37,8 @@ class Stop:
 
     cancelled: bool = False
     error: str | None = None
+    is_refused: bool = False
+    """Whether the error lies in what was asked, and so would come again."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,9 @@ class PageRun:
     @property
     def stop(self) -> Stop:
         stored = _read(self.path / _STOPPED)
-        return Stop(stored.get("cancelled", False), stored.get("error"))
+        return Stop(
+            stored.get("cancelled", False), stored.get("error"), stored.get("refused", False)
+        )
 
     @property
     def title(self) -> str:
@@ -131,9 +136,9 @@ class PageRun:
                 stderr=log,
             )
 
-    def fail(self, error: str) -> None:
+    def fail(self, error: DawaError) -> None:
         if not self.stop.cancelled:
-            _write(self.path / _STOPPED, error=error)
+            _write(self.path / _STOPPED, error=str(error), refused=not may_pass(error))
 
     def cancel(self) -> None:
         if self.is_running:

@@ -38,6 +38,8 @@ class Task(Generic[T]):
         self.place: int | None = None
         """Its place in the queue, from 1, while it waits for a worker."""
         self.error: str | None = None
+        self.is_refused = False
+        """Whether the error lies in what was asked, and so would come again."""
         self.finished = False
         self.version = 0
         """Goes up whenever there is something new to draw."""
@@ -207,7 +209,8 @@ class Pool:
                     entry.task.announce()
             elif entry:
                 self._workers[worker] = None
-                if kind == "ended":
+                if kind in ("ended", "refused"):
+                    entry.task.is_refused = kind == "refused"
                     self._finish(entry, content)
             self._changed.notify()
 

@@ -1,17 +1,18 @@
 """The Benchmark page's controls: starting a run, following it, and finding it again."""
 
 import streamlit as st
+from streamlit.runtime.uploaded_file_manager import UploadedFile
 
 from dawa_core.attacks.registry import ATTACKS
 from dawa_core.core.threat import Threat
-from dawa_core.data.datasets import load_dataset
 from dawa_core.support.errors import DawaError
 from dawa_core.support.text import markdown_text
-from dawa_core.ui import catalogue, runs, uploads, view
+from dawa_core.ui import catalogue, components, runs, shell, uploads, view, visitor
 from dawa_core.ui.components import note
-from dawa_core.ui.guard import DAYS_KEPT, is_shared
+from dawa_core.ui.guard import is_shared
 from dawa_core.ui.page_run import PageRun
 from dawa_core.ui.run_settings import RunSettings, shared_overrides
+from dawa_core.views.defenses.advice import away_from_the_form
 from dawa_core.views.subjects import DefenseRef
 
 DATA_FORMATS = ".npz, .pt, a zip of class folders or a CIFAR batch"
@@ -21,11 +22,12 @@ DOWNLOADS = {f"{name} (downloads once)": name for name in ("cifar10", "cifar100"
 
 def data_uploader(key: str) -> None:
     """A data set that then is on offer to this visitor."""
-    uploads.intake(
-        f"Add a data set: {DATA_FORMATS}",
-        key,
-        lambda upload: st.session_state.update(added_data=catalogue.add_dataset(upload)),
-    )
+
+    def take(upload: UploadedFile) -> None:
+        with st.spinner("Reading every image…"):
+            st.session_state.added_data = catalogue.add_dataset(upload)
+
+    uploads.intake(f"Add a data set: {DATA_FORMATS}", key, take)
 
 
 def new_run_button(current: str) -> None:
@@ -66,12 +68,12 @@ def _new_run(current: str) -> None:
         seed = st.number_input("Seed", 0, 2**31 - 1, 0, width=90)
     sweep = _C_SWEEP if st.toggle("Sweep DAWA's c, for Figure 3") else []
     data_uploader("run-data")
-    note("The run goes on in the background, even if you close this tab.")
-    if st.button("Start", type="primary"):
+    note(f"The run goes on in the background, even if you close this tab. {visitor.lifetime()}")
+    refs = [defenses[name] for name in chosen]
+    with st.container():
+        is_possible = may_start(refs, datasets[data])
+    if st.button("Start", type="primary", disabled=not is_possible):
         try:
-            refs = [defenses[name] for name in chosen]
-            if data not in DOWNLOADS:
-                _check_fit(refs, datasets[data])
             settings = RunSettings(
                 defenses=[ref.source for ref in refs],
                 data=datasets[data],
@@ -84,16 +86,42 @@ def _new_run(current: str) -> None:
             )
             run = runs.start(settings)
         except DawaError as error:
-            st.error(markdown_text(str(error)))
+            components.error(str(error))
             return
         _close_dialog()
         _open(run)
         st.rerun()
 
 
-def _check_fit(refs: list[DefenseRef], data: str) -> None:
-    for ref in refs:
-        load_dataset(data, class_names=ref.open().class_names, shape=ref.shape, limit=1)
+def may_start(refs: list[DefenseRef], data: str) -> bool:
+    """If not, the page says why, before anybody presses Start."""
+    for ref in refs if data not in DOWNLOADS.values() else ():
+        try:
+            catalogue.check_fit(ref, data)
+        except DawaError as error:
+            components.error(f"{ref.name}: {error}")
+            return False
+    return _is_free("start")
+
+
+def _is_free(place: str) -> bool:
+    """Whether the visitor has no run going. If they have, the page offers to open or cancel it."""
+    if going := runs.going_run():
+        _wait_for(going, place)
+    return going is None
+
+
+@st.fragment(run_every=1)
+def _wait_for(going: PageRun, place: str) -> None:
+    if not going.is_running:
+        st.rerun()
+    st.info(markdown_text(f"One run goes at a time, and this one is still going: {going.title}"))
+    with st.container(horizontal=True):
+        if st.button("Open that run", key=f"open-going-{place}"):
+            _close_dialog()
+            _open(going)
+            st.switch_page(shell.page("benchmark"), query_params=view.choices())
+        st.button("Cancel that run", key=f"cancel-going-{place}", on_click=going.cancel)
 
 
 def _open(run: PageRun) -> None:
@@ -124,10 +152,7 @@ def run_list(own: dict[str, PageRun]) -> None:
                 )
                 with st.popover("Delete", key=f"delete-{name}"):
                     st.button("Delete this run", key=f"sure-{name}", on_click=_delete, args=(run,))
-        note(
-            f"Runs that this browser started belong to it, and are deleted {DAYS_KEPT} days after "
-            "its last visit. Those of release 0.1 belong to this machine, and are kept."
-        )
+        note(visitor.lifetime())
 
 
 def status(run: PageRun) -> None:
@@ -136,10 +161,25 @@ def status(run: PageRun) -> None:
         if run.is_running:
             _watch(run, run.share_done())
         elif not run.folder.is_complete:
-            with st.container(horizontal=True, vertical_alignment="center"):
-                st.warning(markdown_text(f"{_why_stopped(run)} It is {run.share_done():.0%} done."))
-                if run.settings and not run.lost_files:
-                    st.button("Resume", type="primary", on_click=runs.resume, args=(run,))
+            _stopped(run)
+
+
+def _stopped(run: PageRun) -> None:
+    done = run.share_done()
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.warning(markdown_text(f"{_why_stopped(run)} It is {done:.0%} done."))
+        buttons = st.container(width="content")
+    if not run.settings or run.lost_files:
+        return
+    if run.stop.is_refused and not run.folder.exists:
+        buttons.button("Remove this run", on_click=_delete, args=(run,))
+    elif buttons.button("Resume", type="primary", disabled=not _is_free("resume")):
+        try:
+            runs.resume(run)
+        except DawaError as error:
+            components.error(str(error))
+        else:
+            st.rerun()
 
 
 def _why_stopped(run: PageRun) -> str:
@@ -147,7 +187,7 @@ def _why_stopped(run: PageRun) -> str:
         return f"The run cannot go on without {' and '.join(run.lost_files)}, which was removed."
     if run.stop.cancelled:
         return "The run was cancelled."
-    return run.stop.error or "The run was cut off."
+    return away_from_the_form(run.stop.error or "The run was cut off.")
 
 
 @st.fragment(run_every=1)

@@ -6,7 +6,7 @@ import time
 from platformdirs import user_data_path
 
 from dawa_core.support.errors import DawaError
-from dawa_core.ui import visitor
+from dawa_core.ui import keeping, visitor
 from dawa_core.ui.guard import is_shared
 from dawa_core.ui.page_run import NAME_FORMAT, PageRun
 from dawa_core.ui.run_settings import RunSettings
@@ -15,11 +15,11 @@ SHARED_MAX_IMAGES, SHARED_MAX_CELLS, _SHARED_MAX_RUNNING = 200, 24, 2
 
 
 def visitors_runs() -> list[PageRun]:
-    return PageRun.all_in(visitor.folder() / "runs")
+    return [run for folder in visitor.folders() for run in PageRun.all_in(folder / "runs")]
 
 
 def _everybodys_runs() -> list[PageRun]:
-    return PageRun.all_in(visitor.root(), "*/runs/*")
+    return PageRun.all_in(keeping.root(), "*/runs/*")
 
 
 def own_runs() -> dict[str, PageRun]:
@@ -29,8 +29,13 @@ def own_runs() -> dict[str, PageRun]:
     return {name: runs[name] for name in sorted(runs, reverse=True)}
 
 
+def going_run() -> PageRun | None:
+    """A visitor has one run going at a time."""
+    return next((run for run in visitors_runs() if run.is_running), None)
+
+
 def _check_room() -> None:
-    if any(run.is_running for run in visitors_runs()):
+    if going_run():
         raise DawaError("One of your runs is still going. Wait for it, or cancel it.")
     if is_shared() and sum(run.is_running for run in _everybodys_runs()) >= _SHARED_MAX_RUNNING:
         raise DawaError("The server is busy with other people's runs. Try again soon.")

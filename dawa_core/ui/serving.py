@@ -12,8 +12,10 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from dawa_core.ui import invitation, runs, shell, uploads, visitor, warm_up, worker
-from dawa_core.ui.guard import Guard
+from dawa_core.support.errors import DawaError
+from dawa_core.ui import invitation, keeping, owner, runs, shell, uploads, warm_up, worker
+from dawa_core.ui.door import Door
+from dawa_core.ui.guard import Guard, Prefix
 from dawa_core.ui.pool import POOL
 
 _SECONDS_BETWEEN_SWEEPS = 60
@@ -34,13 +36,18 @@ ROUTES = [
     Route("/dawa/ready", _readiness),
     Route(invitation.PATH, invitation.show),
 ]
-MIDDLEWARE = [Middleware(Guard)]
+MIDDLEWARE = [
+    Middleware(Guard),
+    Middleware(Prefix, own_paths={route.path for route in ROUTES}),
+    Middleware(Door),
+]
 
 
 async def _sweep_uploads() -> None:
     while True:
-        with suppress(FileNotFoundError):  # Its owner has just deleted it.
-            await asyncio.to_thread(visitor.remove_expired)
+        # A visitor has just deleted a folder, or the data folder cannot be written.
+        with suppress(FileNotFoundError, DawaError):
+            await asyncio.to_thread(keeping.sweep)
         await asyncio.sleep(_SECONDS_BETWEEN_SWEEPS)
 
 
@@ -57,9 +64,11 @@ async def lifespan(_: object) -> AsyncIterator[None]:
     worker.share_the_machine()
     uploads.keep_answers_across_reruns()
     invitation.announce()
-    chores = [asyncio.create_task(chore()) for chore in (_sweep_uploads, _get_ready)]
+    work = (_sweep_uploads, _get_ready, invitation.open_for_owner)
+    chores = [asyncio.create_task(chore()) for chore in work]
     try:
-        yield
+        with owner.holding_both_names():
+            yield
     finally:
         for chore in chores:
             chore.cancel()

@@ -5,8 +5,7 @@ from streamlit.navigation.page import StreamlitPage
 
 from dawa_core.support.errors import DawaError
 from dawa_core.support.paths import APP_ROOT
-from dawa_core.support.text import markdown_text
-from dawa_core.ui import tasks, view
+from dawa_core.ui import components, tasks, view
 from dawa_core.ui.components import mount, part
 from dawa_core.ui.worker import UNEXPECTED
 from dawa_core.views.templating import STYLE_SHEETS, WEB, web_file
@@ -40,15 +39,16 @@ def show() -> None:
     backstage = st.container(key="backstage")
     with backstage:
         mount("history", "history", None)
+        mount("door", "door", None)
     try:
         current.run()
     except DawaError as error:
-        st.error(markdown_text(str(error)))
+        components.error(str(error))
     with backstage:  # Drawn last, so that it is stale for just as long as the page is at work.
         part("loading")
 
 
 def show_error(error: Exception) -> bool:
     """For errors in callbacks and fragments, and for bugs. A page never shows a traceback."""
-    st.error(markdown_text(str(error)) if isinstance(error, DawaError) else UNEXPECTED)
+    components.error(str(error) if isinstance(error, DawaError) else UNEXPECTED)
     return True

@@ -10,7 +10,7 @@ from streamlit import runtime
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from dawa_core.support.text import markdown_text
-from dawa_core.ui import warm_up
+from dawa_core.ui import components, warm_up
 from dawa_core.ui.memory import MEMORY
 from dawa_core.ui.pool import POOL, Study, Task, Ticket
 
@@ -79,7 +79,13 @@ def _fill(name: str, study: Study[Any], arguments: tuple[Any, ...]) -> _Slot:
     return slot
 
 
-def follow(slot: str, study: Study[T], *arguments: Any, patience: float = 1.2) -> T | None:
+def follow(
+    slot: str,
+    study: Study[T],
+    *arguments: Any,
+    patience: float = 1.2,
+    show_error: Callable[[str], object] = components.error,
+) -> T | None:
     """The study's latest value. Until it ends, progress shows here and the page keeps up."""
     filled = _fill(slot, study, arguments)
     task, cancelled = filled.ticket.task, filled.ticket.cancelled
@@ -89,8 +95,8 @@ def follow(slot: str, study: Study[T], *arguments: Any, patience: float = 1.2) -
     # Always one element, so that what follows keeps its place and is not drawn anew.
     with st.container(key=f"status-{slot}"):
         if task.error:
-            st.error(markdown_text(task.error))
-        if task.error or (cancelled and not finished):
+            show_error(task.error)
+        if (task.error and not task.is_refused) or (cancelled and not finished):
             st.button("Run again", key=f"again-{slot}", on_click=drop, args=(slot,))
         elif not finished:
             _watch(slot, filled, version)

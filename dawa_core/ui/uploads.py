@@ -8,7 +8,7 @@ from streamlit.runtime import forward_msg_queue
 from streamlit.runtime.uploaded_file_manager import UploadedFile
 
 from dawa_core.support.errors import DawaError
-from dawa_core.support.text import markdown_text
+from dawa_core.ui import components
 from dawa_core.ui.guard import upload_cap_mb
 
 
@@ -56,4 +56,4 @@ def intake(label: str, key: str, take: Callable[[UploadedFile], object], **optio
             refusals[upload.file_id] = None
             st.rerun()  # What was drawn before this box does not know of the file yet.
     if refusal := refusals[upload.file_id]:
-        st.error(markdown_text(refusal))
+        components.error(refusal)

@@ -7,12 +7,14 @@ import threading
 import time
 import traceback
 from typing import IO, Any
+from urllib.error import URLError
 
 import torch
 
 from dawa_core.models.bundled import DEFAULT
 from dawa_core.reports import run_audit
 from dawa_core.support.allocator import tune_memory
+from dawa_core.support.batching import is_out_of_memory
 from dawa_core.support.errors import DawaError
 from dawa_core.ui.startup import run_users_code
 from dawa_core.views.subjects import DefenseRef, gallery_samples
@@ -30,6 +32,17 @@ def share_the_machine() -> None:
     """Processes that each spin on every core slow one another down many times over."""
     tune_memory()
     torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 2) // 2)))
+
+
+def may_pass(error: DawaError) -> bool:
+    """Whether the machine was at fault, so that the same work may succeed another time."""
+    cause = error.__cause__
+    # An image that cannot be decoded raises an OSError too, but one with no number.
+    if isinstance(cause, OSError):
+        return cause.errno is not None or isinstance(
+            cause, URLError | ConnectionError | TimeoutError
+        )
+    return cause is not None and is_out_of_memory(cause)
 
 
 def send(pipe: IO[bytes], message: object) -> None:
@@ -90,7 +103,7 @@ def _run(job: bytes, replies: IO[bytes], stop: threading.Event) -> tuple[str, st
     except _Stopped:
         return "stopped", None
     except DawaError as error:
-        return "ended", str(error)
+        return "ended" if may_pass(error) else "refused", str(error)
     except Exception:
         traceback.print_exc()
         return "ended", UNEXPECTED
