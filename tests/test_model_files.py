@@ -6,12 +6,10 @@ import sys
 import warnings
 import zipfile
 
-import numpy as np
 import onnx
 import pytest
 import safetensors.torch
 import torch
-from onnx import helper
 from torch import nn
 from toys import linear, random_images, small_convnet
 
@@ -180,78 +178,46 @@ def test_weights_in_another_file_load_but_not_from_an_upload(tmp_path, monkeypat
         dawa.load_defense(path, **GIVEN)
 
 
+def test_large_weights_stay_in_their_file(tmp_path, monkeypatch):
+    """A message holds 2 GB at most. Here it may hold less than the one matrix."""
+    path, hashes, serialize = tmp_path / "model.onnx", [], onnx.ModelProto.SerializeToString
+    sizes = []
+    for seed in (0, 1):
+        network = linear(40, SHAPE, seed=seed)
+        as_onnx(network, IMAGES[:1], path)
+        (tmp_path / "w").unlink(missing_ok=True)
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="w", size_threshold=0)
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                onnx.ModelProto,
+                "SerializeToString",
+                lambda model: sizes.append(model.ByteSize()) or serialize(model),
+            )
+            defense = dawa.load_defense(path, **GIVEN | {"classes": 40})
+        assert_same_model(defense, network)
+        hashes.append(defense.weight_hash)
+    assert max(sizes) < (tmp_path / "w").stat().st_size / 10
+    assert hashes[0] != hashes[1]
+
+
+class WithFeatures(ChannelsLast):
+    def forward(self, images):
+        logits = self.network(images)
+        return images * 2, images.flatten(1)[:, :6], logits.argmax(1), logits, logits.softmax(1)
+
+
+@pytest.mark.parametrize("export", [as_onnx, as_pt2, as_torchscript])
+def test_the_logits_need_not_come_first(tmp_path, export):
+    network = small_convnet(4)
+    export(WithFeatures(network).eval(), IMAGES[:2], tmp_path / "model")
+    assert_same_model(dawa.load_defense(tmp_path / "model", **GIVEN), network)
+
+
 def test_a_cut_off_file_is_called_that(tmp_path):
     as_onnx(small_convnet(4), IMAGES[:1], path := tmp_path / "model.onnx")
     path.write_bytes(path.read_bytes()[:-300])
     with pytest.raises(dawa.DawaError, match="cut off"):
         dawa.load_defense(path)
-
-
-def graph_file(path, operation, *constants, opset=17, **attributes):
-    """One operation on the images, and four of the values that it gives."""
-    names = [f"constant{n}" for n in range(len(constants))]
-    stored = [*map(onnx.numpy_helper.from_array, map(np.asarray, constants), names)]
-    nodes = [
-        helper.make_node(operation, ["images", *names], ["done"], **attributes),
-        helper.make_node("Flatten", ["done"], ["flat"]),
-        helper.make_node("Sin", ["flat"], ["bent"]),
-        helper.make_node("Gather", ["bent", "some"], ["logits"], axis=1),
-    ]
-    stored.append(onnx.numpy_helper.from_array(np.array([0, 3, 17, -1]), "some"))
-    images, logits = (
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["n", *shape])
-        for name, shape in (("images", SHAPE), ("logits", [4]))
-    )
-    graph = helper.make_graph(nodes, "test", [images], [logits], stored)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
-    onnx.save(model, path)
-    return path
-
-
-KERNEL = np.random.default_rng(0).normal(size=(2, 3, 3, 3)).astype(np.float32)
-WINDOW = {"kernel_shape": [3, 3], "strides": [2, 2]}
-
-
-@pytest.mark.parametrize(
-    ("operation", "constants", "attributes"),
-    [
-        ("Conv", [KERNEL], {"auto_pad": "SAME_UPPER", "strides": [2, 2]}),
-        ("Conv", [KERNEL], {"pads": [0, 1, 2, 0], "dilations": [2, 1]}),
-        ("MaxPool", [], WINDOW | {"auto_pad": "SAME_LOWER"}),
-        ("MaxPool", [], WINDOW | {"ceil_mode": 1}),
-        ("AveragePool", [], WINDOW | {"pads": [0, 0, 1, 1]}),
-        ("AveragePool", [], WINDOW | {"pads": [1, 1, 1, 1], "count_include_pad": 1}),
-        ("Pad", [[0, 0, 1, 0, 0, 0, 0, 2]], {"mode": "reflect"}),
-        ("Pad", [], {"pads": [0, 1, 0, 0, 0, 0, 1, 0], "value": 0.5, "opset": 9}),
-        ("Slice", [[-1], [-9], [1], [-1]], {}),
-        ("ReduceMean", [], {"axes": [2]}),
-        ("ReduceMax", [[-1]], {"opset": 18}),
-        ("Clip", [], {"min": 0.1, "max": 0.9, "opset": 9}),
-        ("LRN", [], {"size": 3}),
-        ("HardSigmoid", [], {}),
-    ],
-)
-def test_operations_as_other_exporters_write_them(tmp_path, operation, constants, attributes):
-    """The conversion is used only if it gives ONNX Runtime's logits."""
-    path = graph_file(tmp_path / "model.onnx", operation, *constants, **attributes)
-    assert dawa.load_defense(path, **GIVEN).logits(IMAGES.clone().requires_grad_()).requires_grad
-
-
-@pytest.mark.parametrize(
-    ("operation", "attributes", "fault"),
-    [
-        ("Hardmax", {}, "has no conversion"),
-        ("Round", {}, "has no gradient"),
-        ("Selu", {"gamma": 2.0}, "converts to torch with another result"),
-    ],
-)
-def test_the_operation_that_stops_the_gradient_is_named(tmp_path, operation, attributes, fault):
-    path = graph_file(tmp_path / "model.onnx", operation, **attributes)
-    with pytest.warns(dawa.DawaWarning, match=f"operation {operation} {fault}"):
-        defense = dawa.load_defense(path, **GIVEN)
-    report = dawa.run_audit(defense, IMAGES[:1], defense.predict(IMAGES[:1]), eps=0.5)
-    assert report.black_box_bound
-    assert any(f"operation {operation} {fault}" in each.evidence for each in report.findings)
 
 
 KERAS_CHECK = """

@@ -1,14 +1,18 @@
 """TensorFlow's and JAX's models give the logits and gradients of the same net in torch."""
 
 import copy
+import json
 import sys
 
+import h5py
 import jax
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 import torch
 from test_docs import run_examples
+from test_model_files import assert_same_model
 from toys import ROOT, random_images
 
 import dawa_core as dawa
@@ -176,3 +180,115 @@ def test_mistakes_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
     with pytest.raises(dawa.DawaError, match=r"\.\[jax\]"):
         dawa.from_jax(function, 4, input_shape=SHAPE)
+
+
+def test_the_logits_may_come_second():
+    mix, head = weights(0)
+
+    def in_jax(images):
+        features = jax.numpy.tanh(images @ mix).reshape(-1, 48)
+        return features, features @ head
+
+    second = tf.function(lambda x: (tf.reshape(x, (-1, 72)), in_tensorflow(mix, head)(x)))
+    for adapt, function in ((dawa.from_jax, in_jax), (dawa.from_tensorflow, second)):
+        defense = adapt(function, 4, input_shape=SHAPE, channels_last=True)
+        assert_same_model(defense, in_torch, IMAGES)
+
+
+def test_answers_are_computed_without_tf32():
+    """The CPU has no TF32, so only the frameworks' switches can be seen here."""
+    is_rough, seen = tf.config.experimental.tensor_float_32_execution_enabled, []
+
+    def in_jax(images):
+        seen.append(jax.config.jax_default_matmul_precision != "highest")
+        return images.mean((1, 2))
+
+    def eager(images):
+        seen.append(is_rough())
+        return tf.reduce_mean(images, (1, 2))
+
+    for adapt, function in ((dawa.from_jax, in_jax), (dawa.from_tensorflow, eager)):
+        defense = adapt(function, 3, input_shape=SHAPE, channels_last=True)
+        seen.clear()
+        defense.logits(IMAGES)
+        defense.logits(IMAGES.clone().requires_grad_())
+        assert len(seen) >= 2 and not any(seen)
+    assert is_rough() and jax.config.jax_default_matmul_precision is None
+
+
+def keras_2_model(kind):
+    layers, images = tf_keras.layers, tf_keras.Input((8, 8, 3))
+    if kind == "mobile":  # The layers of MobileNets, with their arithmetic on tensors.
+        features = layers.DepthwiseConv2D(3)(layers.Conv2D(4, 1, name="conv/1")(images))
+        features = layers.ReLU(6.0)(layers.BatchNormalization()(features) + 3.0) * (1 / 6)
+    else:  # Keras 3 has another hard_sigmoid.
+        features = tf_keras.Sequential([layers.Conv2D(4, 3, activation="hard_sigmoid")])(images)
+    return tf_keras.Model(images, layers.Dense(4)(layers.Flatten()(features)))
+
+
+def assert_gives_what_keras_does(defense, model):
+    images = random_images(3, (3, 8, 8)).requires_grad_()
+    with tf.GradientTape() as tape:
+        tape.watch(source := tf.constant(images.detach().permute(0, 2, 3, 1).numpy()))
+        expected = model(source, training=False)
+        total = tf.reduce_sum(expected[:, 1])
+    logits = defense.logits(images)
+    gradient = torch.autograd.grad(logits[:, 1].sum(), images)[0].permute(0, 2, 3, 1)
+    np.testing.assert_allclose(logits.detach(), expected, atol=1e-5)
+    np.testing.assert_allclose(gradient, tape.gradient(total, source), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("mobile", "m.h5"), ("nested", "m.h5"), ("nested", "m.keras"), ("mobile", "saved")],
+)
+def test_what_keras_2_saved(tmp_path, kind, name):
+    model = keras_2_model(kind)
+    model.save(str(tmp_path / name))
+    defense = dawa.load_defense(tmp_path / name, normalize="none", classes=4)
+    assert defense.name == name
+    assert_gives_what_keras_does(defense, model)
+
+
+def test_a_keras_2_model_in_memory_and_a_saved_model_of_keras_3(tmp_path):
+    model = keras_2_model("nested")
+    assert_gives_what_keras_does(dawa.from_tensorflow(model, 4), model)
+    layers = tf.keras.layers
+    model = tf.keras.Sequential([layers.Input((8, 8, 3)), layers.Flatten(), layers.Dense(4)])
+    model.export(tmp_path, verbose=False)
+    assert_gives_what_keras_does(dawa.load_defense(tmp_path, normalize="none", classes=4), model)
+    with pytest.raises(dawa.DawaError, match="can hold code"):
+        dawa.inspect_checkpoint(tmp_path / "saved_model.pb")
+
+
+def write_keras_2_1(path, version="2.1.4", last="Dense"):
+    """Before Keras 2.2.3, a Sequential's config was a bare list. It always answers class 3."""
+    layers = [
+        {"class_name": "Flatten", "config": {"name": "flat", "batch_input_shape": [None, 6, 4, 3]}},
+        {"class_name": last, "config": {"name": "dense", "units": 10}},
+    ]
+    config = json.dumps({"class_name": "Sequential", "config": layers})
+    with h5py.File(path, "w") as file:
+        file.attrs.update(keras_version=version, backend="tensorflow", model_config=config)
+        stored = file.create_group("model_weights")
+        stored.attrs.update(layer_names=["flat", "dense"], keras_version=version)
+        stored.create_group("flat").attrs["weight_names"] = []
+        dense = stored.create_group("dense")
+        dense.attrs["weight_names"] = ["kernel:0", "bias:0"]
+        dense["kernel:0"], dense["bias:0"] = np.zeros((72, 10), "f4"), np.eye(10, dtype="f4")[3]
+    return path
+
+
+@pytest.mark.filterwarnings("ignore:.*may be guessing")
+def test_old_keras_files_load_or_name_their_cause(tmp_path, monkeypatch):
+    path, given = tmp_path / "old.h5", {"normalize": "none", "classes": "cifar10"}
+    assert dawa.load_defense(write_keras_2_1(path), **given).predict(IMAGES).tolist() == [3] * 5
+    with pytest.raises(dawa.DawaError, match=r"saved by Keras 1\.2\.2.*MaxoutDense"):
+        dawa.load_defense(write_keras_2_1(path, "1.2.2", "MaxoutDense"), **given)
+    keras_2_model("nested").save_weights(str(tmp_path / "weights.h5"))
+    with pytest.raises(dawa.DawaError, match="holds no model, at most its weights"):
+        dawa.load_defense(tmp_path / "weights.h5", **given)
+    monkeypatch.setitem(sys.modules, "tf_keras", None)
+    with pytest.raises(dawa.DawaError, match=r"needs tf_keras.*\[tensorflow\]"):
+        dawa.load_defense(path, **given)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -31,10 +31,14 @@ class ForeignModule(nn.Module):
     def answer_with_pullback(self, images: Array) -> tuple[Any, Pullback]:
         raise NotImplementedError
 
+    def in_full_precision(self) -> AbstractContextManager[object]:
+        """On a GPU, a framework may round float32 products to 10 bits unless it is told not to."""
+        return nullcontext()
+
     def forward(self, images: Tensor) -> Tensor:
         if images.requires_grad and torch.is_grad_enabled() and not self.no_gradient:
             return _Bridge.apply(images, self)
-        with _torch_errors():
+        with _torch_errors(), self.in_full_precision():
             return _to_torch(self.answer(_to_numpy(images)), images)
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -44,7 +48,7 @@ class ForeignModule(nn.Module):
 class _Bridge(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor, model: ForeignModule) -> Tensor:
-        with _torch_errors():
+        with _torch_errors(), model.in_full_precision():
             logits, ctx.pullback = model.answer_with_pullback(_to_numpy(images))
             return _to_torch(logits, images)
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,12 @@ from dawa_core.support.extras import import_extra
 class JaxModule(ForeignModule):
     """The function runs as it was given: compiling it would freeze what it draws in Python."""
 
-    def __init__(self, function: Callable[[Any], Any], example: Array) -> None:
+    def __init__(
+        self, function: Callable[[Any], Any], example: Array, widths: Collection[int]
+    ) -> None:
         super().__init__()
         self.jax = import_extra("jax", "jax")
-        self.function, self.example = function, example
+        self.function, self.example, self.widths = function, example, widths
         self._identity = uuid.uuid4().hex
         # Its gradient is compiled if the function itself is.
         compiled = self.jax.jit if isinstance(function, self.jax.stages.Wrapped) else lambda f: f
@@ -27,7 +30,11 @@ class JaxModule(ForeignModule):
         self._backward = compiled(lambda pullback, gradient: pullback(gradient)[0])
 
     def answer(self, images: Array) -> Any:
-        return logits_in(self.function(self.jax.numpy.asarray(images))).astype(np.float32)
+        outputs = self.function(self.jax.numpy.asarray(images))
+        return logits_in(outputs, self.widths).astype(np.float32)
+
+    def in_full_precision(self) -> AbstractContextManager[object]:
+        return self.jax.default_matmul_precision("highest")
 
     def answer_with_pullback(self, images: Array) -> tuple[Any, Pullback]:
         logits, pullback = self._forward(images)

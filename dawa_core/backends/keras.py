@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import os
+from collections.abc import Collection
 from functools import partial
 from typing import Any, Self
 
@@ -21,28 +22,34 @@ def import_keras() -> Any:
     return import_extra("keras", "keras")
 
 
-def keras_module(model: Any, example: Array) -> nn.Module:
-    framework, function = import_keras().config.backend(), partial(model, training=False)
+def is_keras_2(model: Any) -> bool:
+    return any(kind.__module__.startswith("tf_keras.") for kind in type(model).__mro__)
+
+
+def keras_module(model: Any, example: Array, widths: Collection[int]) -> nn.Module:
+    framework = "tensorflow" if is_keras_2(model) else import_keras().config.backend()
+    function = partial(model, training=False)
     if framework == "torch":
-        return _KerasOnTorch(model)
+        return _KerasOnTorch(model, widths)
     if framework == "jax":
-        return JaxModule(import_extra("jax", "jax").jit(function), example)
+        return JaxModule(import_extra("jax", "jax").jit(function), example, widths)
     tf = import_extra("tensorflow", "tensorflow")
     compiled = tf.function(lambda images: function(images), reduce_retracing=True)
-    return TensorFlowModule(compiled, example)
+    return TensorFlowModule(compiled, example, widths)
 
 
 class _KerasOnTorch(nn.Module):
     """Keras chooses its own device, so its layers are kept from torch's sight."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, widths: Collection[int]) -> None:
         super().__init__()
+        self.widths = widths
         self.function = partial(model.requires_grad_(False), training=False)
         weights = b"".join(weight.tobytes() for weight in model.get_weights())
         self.weight_hash = hashlib.sha256(weights).hexdigest()
 
     def forward(self, images: Tensor) -> Tensor:
-        return logits_in(self.function(images)).to(images.device)
+        return logits_in(self.function(images), self.widths).to(images.device)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

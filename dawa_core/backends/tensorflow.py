@@ -3,8 +3,8 @@
 import hashlib
 import re
 import uuid
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -20,11 +20,32 @@ _MAY_VARY = "Random|Rng|Normal$|Multinomial|PyFunc|Assign"
 _TELLING_ATTRIBUTES = ("value", "strides", "padding", "ksize", "dilations", "alpha", "epsilon")
 
 
-class TensorFlowModule(ForeignModule):
-    def __init__(self, function: Callable[[Any], Any], example: Array) -> None:
+def declared_inputs(function: Any) -> list[Any]:
+    """Those of a tf.function or of a SavedModel's signature."""
+    if structured := getattr(function, "structured_input_signature", None):
+        return [*structured[0], *structured[1].values()]
+    return list(getattr(function, "input_signature", None) or [])
+
+
+class _OnTensorFlow(ForeignModule):
+    @contextmanager
+    def in_full_precision(self) -> Iterator[None]:
+        config = import_extra("tensorflow", "tensorflow").config.experimental
+        was_enabled = config.tensor_float_32_execution_enabled()
+        config.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            config.enable_tensor_float_32_execution(was_enabled)
+
+
+class TensorFlowModule(_OnTensorFlow):
+    def __init__(
+        self, function: Callable[[Any], Any], example: Array, widths: Collection[int]
+    ) -> None:
         super().__init__()
         self.tf = import_extra("tensorflow", "tensorflow")
-        self.function, self.example = function, example
+        self.function, self.example, self.widths = function, example, widths
         self._identity, self._compiled_gradient = uuid.uuid4().hex, None
         with suppress(Exception):  # Whoever calls the model meets that error, and reports it.
             logits, pullback = self.answer_with_pullback(example)
@@ -38,7 +59,7 @@ class TensorFlowModule(ForeignModule):
                 )
 
     def answer(self, images: Any) -> Any:
-        logits = logits_in(self.function(self.tf.convert_to_tensor(images)))
+        logits = logits_in(self.function(self.tf.convert_to_tensor(images)), self.widths)
         return self.tf.cast(logits, self.tf.float32)
 
     def answer_with_pullback(self, images: Array) -> tuple[Any, Pullback]:
@@ -79,7 +100,7 @@ class TensorFlowModule(ForeignModule):
             return None
 
 
-class SessionModule(ForeignModule):
+class SessionModule(_OnTensorFlow):
     def __init__(self, logits: Any, inputs: Any, session: Any, feed: Mapping[Any, Any]) -> None:
         super().__init__()
         self.logits, self.inputs, self.session, self.feed = logits, inputs, session, dict(feed)

@@ -1,6 +1,7 @@
 """Making a model give one row of logits for each of any number of images, as attacks expect."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,16 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from dawa_core.core.calling import Forward, SafeCall
+from dawa_core.core.layout import Layout
 from dawa_core.support.errors import DawaError
 
 _USUAL_BATCHES = (1, 2, 4, 8, 10, 16, 32, 50, 64, 100, 128)
 
 
-def conformed(module: nn.Module, images: Tensor) -> nn.Module:
+def conformed(module: nn.Module, images: Tensor, widths: Collection[int] = ()) -> nn.Module:
     """The module itself if it conforms, else inside the wrappers that it needs."""
     sizes = dict.fromkeys((1, len(images), *_USUAL_BATCHES))
     two, errors = images[[0, -1]].detach(), []
-    for form in (module, _Unpacked(module), *(FixedBatch(module, size) for size in sizes)):
+    unpacked = _Unpacked(module, widths)
+    for form in (module, unpacked, *(FixedBatch(module, size, widths) for size in sizes)):
         call = SafeCall(form).seeded("conforming")
         try:
             call(two[:1])
@@ -27,37 +30,64 @@ def conformed(module: nn.Module, images: Tensor) -> nn.Module:
     raise errors[0]
 
 
-def logits_in(result: Any) -> Any:
-    """Of several outputs, the one named for logits, else the first."""
+def fitting_widths(num_classes: int | None, layout: Layout | None) -> tuple[int, ...]:
+    """How many logits a model may have. Empty where nothing is known."""
+    widths: tuple[int, ...] = ()
+    if layout is not None:
+        widths = (layout.width,)
+    elif num_classes:
+        widths = (num_classes, 2 * num_classes)
+    return (*widths, 1) if widths[:1] == (2,) else widths
+
+
+def logits_in(result: Any, widths: Collection[int] = ()) -> Any:
+    """Of several outputs, the one named for logits, else the first of those that fit best."""
     result = getattr(result, "logits", result)
     if isinstance(result, Mapping):
-        return result[min(result, key=lambda name: "logit" not in str(name).lower())]
-    return result[0] if isinstance(result, tuple | list) else result
+        named = [result[name] for name in result if "logit" in str(name).lower()]
+        result = named or list(result.values())
+    if isinstance(result, tuple | list):
+        return max(result, key=lambda output: _fit(output, widths))
+    return result
 
 
-def rows_in(result: Any, count: int) -> Any:
+def _fit(output: Any, widths: Collection[int]) -> int:
+    """From 0, for a loss, a class number or a feature map, to 3, for rows of a fitting width."""
+    lengths = getattr(output, "shape", None)
+    if not lengths or "float" not in str(output.dtype):
+        return 0
+    row = [length or 1 for length in lengths[1:]]
+    if sum(length > 1 for length in row) > 1:
+        return 0
+    if math.prod(row) in widths:
+        return 3
+    is_squeezed = not row and lengths[0] in widths
+    return 2 if is_squeezed else 1
+
+
+def rows_in(result: Any, count: int, widths: Collection[int] = ()) -> Any:
     """The logits, with the row back that a model may squeeze out of a batch of one."""
-    logits = logits_in(result)
+    logits = logits_in(result, widths)
     is_squeezed = isinstance(logits, Tensor) and count == 1 and logits.shape[:1] != (1,)
     return logits[None] if is_squeezed else logits
 
 
 class _Unpacked(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, widths: Collection[int]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.widths = model, widths
 
     def forward(self, images: Tensor) -> Any:
-        logits = rows_in(self.model(images), len(images))
+        logits = rows_in(self.model(images), len(images), self.widths)
         return logits[:, None] if isinstance(logits, Tensor) and logits.ndim == 1 else logits
 
 
 class FixedBatch(nn.Module):
     """Any number of images, through a model that takes exactly `size`."""
 
-    def __init__(self, model: nn.Module, size: int) -> None:
+    def __init__(self, model: nn.Module, size: int, widths: Collection[int] = ()) -> None:
         super().__init__()
-        self.model, self.size = model, size
+        self.model, self.size, self.widths = model, size, widths
         self.at_once = False
 
     def vectorized(self, example: Tensor) -> "FixedBatch":
@@ -79,7 +109,7 @@ class FixedBatch(nn.Module):
         return logits.flatten(0, 1)[: len(images)]
 
     def _one_batch(self, images: Tensor) -> Tensor:
-        return rows_in(self.model(images), self.size)
+        return rows_in(self.model(images), self.size, self.widths)
 
 
 class TwoClasses(nn.Module):

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dawa_core.backends.onnx.operations import OPERATIONS
+from dawa_core.backends.onnx.graph import Graph, with_its_values
+from dawa_core.backends.onnx.operations import OPERATIONS, operation_of
 from dawa_core.support.batching import is_out_of_memory
 from dawa_core.support.extras import import_extra
 
@@ -24,20 +25,21 @@ class Node(NamedTuple):
 
 
 class Conversion(nn.Module):
-    def __init__(self, model: Any, source: str, output: str) -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.source, self.output = source, output
+        self.source, self.output = graph.source.name, graph.output
+        self.opset, self.folder = graph.opset, graph.folder
         self.had_half_precision = False
         self.nodes: list[Node] = []
-        needed = {output}
-        for node in reversed(model.graph.node):
+        needed = {self.output}
+        for node in reversed(graph.model.graph.node):
             if needed.intersection(node.output):
                 needed.update(node.input)
                 self.nodes.insert(0, self._node(node))
         # Shapes and indices stay on the CPU, where reading them does not stall a GPU.
         self.indices: dict[str, Tensor] = {}
         self.buffer_of: dict[str, str] = {}
-        for number, stored in enumerate(model.graph.initializer):
+        for number, stored in enumerate(graph.model.graph.initializer):
             if stored.name not in needed:
                 continue
             if (tensor := self._tensor(stored)).dtype == torch.int64:
@@ -57,7 +59,7 @@ class Conversion(nn.Module):
         for node in self.nodes:
             try:
                 inputs = [values[name] if name else None for name in node.inputs]
-                results = OPERATIONS[node.operation](*inputs, **node.attributes)
+                results = operation_of(node.operation, self.opset)(*inputs, **node.attributes)
                 results = [results] if isinstance(results, Tensor) else results
                 for name, result in zip(node.outputs, results, strict=False):
                     values[name] = (
@@ -87,7 +89,8 @@ class Conversion(nn.Module):
         return Node(operation, list(node.input), list(node.output), attributes)
 
     def _tensor(self, stored: Any) -> Tensor:
-        array = import_extra("onnx", "onnx").numpy_helper.to_array(stored)
+        whole = with_its_values(stored, self.folder)
+        array = import_extra("onnx", "onnx").numpy_helper.to_array(whole)
         self.had_half_precision |= "float16" in array.dtype.name
         kind = np.bool_ if array.dtype == bool else np.int64 if array.dtype.kind in "iu" else None
         return torch.from_numpy(array.astype(kind or np.float32))

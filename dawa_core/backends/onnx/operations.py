@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as f
 
-from dawa_core.backends.onnx import windows
+from dawa_core.backends.onnx import resizing, windows
 
 STEPS = (
     "Round",
@@ -104,18 +104,19 @@ def _pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, mode: str = 
     last_first = [n for axis in reversed(range(x.ndim)) for n in of_axis.get(axis, (0, 0))]
     if mode == "constant":
         return f.pad(x, last_first, value=0 if value is None else float(value))
-    return f.pad(x, last_first[:4], {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
+    return f.pad(
+        x, last_first[: 2 * x.ndim - 4], {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
+    )
 
 
-def _resize(
-    x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, **given: Any
-) -> Tensor:
-    size = _ints(sizes)[2:] or [int(n * s) for n, s in zip(x.shape, scales, strict=True)][2:]
-    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(given.get("mode", ""))
-    if mode is None:
-        return f.interpolate(x, size)
-    corners = given.get("coordinate_transformation_mode") == "align_corners"
-    return f.interpolate(x, size, None, mode, corners, antialias=bool(given.get("antialias")))
+def _cumulative_sum(x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    along = int(axis)
+    sums = x.flip(along).cumsum(along).flip(along) if reverse else x.cumsum(along)
+    return sums - x if exclusive else sums
+
+
+def _over_the_rest(function: Callable[..., Tensor], x: Tensor, axis: int = 1) -> Tensor:
+    return function(x.flatten(axis), -1).reshape(x.shape)
 
 
 def _cast(x: Tensor, to: int, saturate: int = 1) -> Tensor:
@@ -146,6 +147,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **_same_name("Abs", "Add", "Ceil", "Cos", "Erf", "Exp", "Floor", "Greater", "Less", "Log"),
     **_same_name("MatMul", "Mul", "Neg", "Pow", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign"),
     **_same_name("IsNaN", "Sin", "Sqrt", "Sub", "Tanh", "Where"),
+    "CumSum": _cumulative_sum,
     "Div": _divide,
     "Mod": lambda a, b, fmod=0: a.fmod(b) if fmod else a % b,
     "Sum": _fold(torch.add),
@@ -199,7 +201,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "ReduceMin": partial(_reduce, torch.amin),
     "ReduceProd": lambda x, axes=0, keepdims=1, **_: x.prod(*_ints(axes), bool(keepdims)),
     "ReduceSum": partial(_reduce, torch.sum),
-    "Resize": _resize,
+    "Resize": resizing.resize,
+    "Upsample": resizing.upsample,
     # Shapes and constants.
     "Cast": _cast,
     "CastLike": lambda x, like, saturate=1: x.to(like.dtype),
@@ -224,3 +227,14 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Transpose": lambda x, perm=None: x.permute(perm or list(range(x.ndim))[::-1]),
     "Unsqueeze": _unsqueeze,
 }
+# What an operation meant before the opset that changed it.
+_EARLIER: dict[str, tuple[int, Callable[..., Any]]] = {
+    "LogSoftmax": (13, partial(_over_the_rest, torch.log_softmax)),
+    "Resize": (11, resizing.upsample),
+    "Softmax": (13, partial(_over_the_rest, torch.softmax)),
+}
+
+
+def operation_of(name: str, opset: int) -> Callable[..., Any]:
+    changed_in, earlier = _EARLIER.get(name, (0, OPERATIONS[name]))
+    return earlier if opset < changed_in else OPERATIONS[name]

@@ -1,6 +1,7 @@
 """The ONNX back end: ONNX Runtime's logits, with the gradient of a checked conversion."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,30 +11,49 @@ from torch import Tensor, nn
 from dawa_core.backends.foreign import Array, ForeignModule
 from dawa_core.backends.intake import Intake
 from dawa_core.backends.onnx.conversion import Conversion, ConversionError
+from dawa_core.backends.onnx.graph import Graph
 from dawa_core.backends.onnx.operations import STEPS
 from dawa_core.core.conforming import FixedBatch, agree
+from dawa_core.support.devices import CPU
 from dawa_core.support.extras import import_extra
 from dawa_core.support.hashes import seeded_generator
 
 # Float32 rounding through a deep network stays under 1e-5; a misread operation is far above 1e-3.
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 2e-2
+_FOLDER_OF_WEIGHTS = "session.model_external_initializers_file_folder_path"
+_CUDA = "CUDAExecutionProvider"
+# True float32, the same algorithms in every run, and no more memory than is needed.
+_CUDA_OPTIONS: dict[str, object] = {
+    "use_tf32": 0,
+    "cudnn_conv_algo_search": "HEURISTIC",
+    "arena_extend_strategy": "kSameAsRequested",
+}
+_ON_THE_CPU = (
+    "ONNX Runtime cannot use this GPU, so the model's answers come from the CPU, which is slow. "
+    "For CUDA, install onnxruntime-gpu in the place of onnxruntime."
+)
 
 
 class OnnxRuntime(ForeignModule):
     """Only ever asked for logits."""
 
-    def __init__(self, model: Any, source: Any, output: str) -> None:
+    def __init__(self, graph: Graph, device: torch.device) -> None:
         super().__init__()
-        runtime, content = import_extra("onnxruntime", "onnx"), model.SerializeToString()
+        runtime = import_extra("onnxruntime", "onnx")
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         # Idle threads that spin would take the cores from torch.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if graph.folder is not None:
+            options.add_session_config_entry(_FOLDER_OF_WEIGHTS, str(graph.folder.resolve()))
         options.log_severity_level = 4  # Errors are raised as well.
-        self.session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        number = source.type.tensor_type.elem_type
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if device.type == "cuda" and _CUDA in runtime.get_available_providers():
+            providers.insert(0, (_CUDA, _CUDA_OPTIONS | {"device_id": device.index or 0}))
+        self.session = runtime.InferenceSession(graph.model.SerializeToString(), options, providers)
+        number = graph.source.type.tensor_type.elem_type
         self.precision = import_extra("onnx", "onnx").helper.tensor_dtype_to_np_dtype(number)
-        self.source, self.output = source.name, output
+        self.source, self.output = graph.source.name, graph.output
 
     def answer(self, images: Array) -> Any:
         return self.run(images, [self.output])[0]
@@ -45,16 +65,16 @@ class OnnxRuntime(ForeignModule):
 class OnnxModule(nn.Module):
     """The logits are always ONNX Runtime's, so the conversion can never decide a verdict."""
 
-    def __init__(
-        self, model: Any, source: Any, output: str, intake: Intake, file_hash: str
-    ) -> None:
+    def __init__(self, graph: Graph, intake: Intake, device: torch.device, file_hash: str) -> None:
         super().__init__()
         self.weight_hash = file_hash
-        runtime = OnnxRuntime(model, source, output)
+        runtime = OnnxRuntime(graph, device)
+        is_left_behind = device.type == "cuda" and _CUDA not in runtime.session.get_providers()
+        self.notes = (_ON_THE_CPU,) if is_left_behind else ()
         self.runtime = FixedBatch(runtime, intake.batch) if intake.batch else runtime
         self.conversion: nn.Module | None = None
         try:
-            conversion = _checked_conversion(model, source, runtime, intake)
+            conversion = _checked_conversion(graph, runtime, intake)
         except ConversionError as error:
             self.no_gradient = str(error)
             return
@@ -72,10 +92,8 @@ class OnnxModule(nn.Module):
         return logits + (converted - converted.detach())
 
 
-def _checked_conversion(
-    model: Any, source: Any, runtime: OnnxRuntime, intake: Intake
-) -> Conversion:
-    conversion = Conversion(model, source.name, runtime.output)
+def _checked_conversion(graph: Graph, runtime: OnnxRuntime, intake: Intake) -> Conversion:
+    conversion = Conversion(graph)
     tolerance = _HALF_PRECISION_TOLERANCE if conversion.had_half_precision else _TOLERANCE
     noise, flows = intake.example(intake.batch or 2), False
     # Whether the model takes raw, normalised or 0..255 input is not known yet.
@@ -84,7 +102,7 @@ def _checked_conversion(
         with torch.enable_grad():
             found = conversion(probe := probe.clone().requires_grad_())
             if not agree(found, expected, tolerance):
-                blamed = _first_to_differ(model, source, conversion, probe.detach(), tolerance)
+                blamed = _first_to_differ(graph, conversion, probe.detach(), tolerance)
                 raise ConversionError(blamed, "converts to torch with another result")
             mix = torch.randn(found.shape, generator=seeded_generator("mix"))
             with suppress(RuntimeError):  # A cast to integers cuts the graph.
@@ -95,16 +113,14 @@ def _checked_conversion(
     return conversion
 
 
-def _first_to_differ(
-    model: Any, source: Any, conversion: Conversion, probe: Tensor, tolerance: float
-) -> str:
-    opened = type(model)()
-    opened.CopyFrom(model)
+def _first_to_differ(graph: Graph, conversion: Conversion, probe: Tensor, tolerance: float) -> str:
+    opened = type(graph.model)()
+    opened.CopyFrom(graph.model)
     names = [node.outputs[0] for node in conversion.nodes]
     del opened.graph.output[:]
     for name in names:
         opened.graph.output.add(name=name)
-    expected = OnnxRuntime(opened, source, names[-1]).run(probe.numpy(), names)
+    expected = OnnxRuntime(replace(graph, model=opened), CPU).run(probe.numpy(), names)
     found = conversion.values(probe)
     for node, value in zip(conversion.nodes, expected, strict=True):
         if not agree(found[node.outputs[0]], torch.tensor(np.asarray(value)), tolerance):

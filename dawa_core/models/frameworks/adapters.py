@@ -1,6 +1,7 @@
 """A Defense from a model that lives in TensorFlow or JAX."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,15 +10,17 @@ from torch import nn
 from dawa_core.backends.foreign import Array
 from dawa_core.backends.intake import Arranged, Intake, arranged
 from dawa_core.backends.jax import JaxModule
-from dawa_core.backends.keras import keras_module
-from dawa_core.backends.tensorflow import SessionModule, TensorFlowModule
-from dawa_core.core.conforming import FixedBatch, TwoClasses, agree
+from dawa_core.backends.keras import is_keras_2, keras_module
+from dawa_core.backends.tensorflow import SessionModule, TensorFlowModule, declared_inputs
+from dawa_core.core.conforming import FixedBatch, TwoClasses, agree, fitting_widths
 from dawa_core.core.defense import Defense
+from dawa_core.core.layout import Layout
 from dawa_core.core.preprocessing import InputShape
 from dawa_core.support.errors import DawaError
 from dawa_core.support.extras import import_extra
 from dawa_core.support.hashes import seeded_generator
 
+Outputs = Iterable[int | None] | str | None
 Build = Callable[[Array], nn.Module]
 """From an example of the model's input to its back end."""
 
@@ -28,7 +31,7 @@ def from_tensorflow(
     class_names: Sequence[str] | None = None,
     input_shape: Sequence[int] | None = None,
     *,
-    outputs: Iterable[int | None] | str | None = None,
+    outputs: Outputs = None,
     channels_last: bool | None = None,
     inputs: Any = None,
     session: Any = None,
@@ -51,20 +54,21 @@ def from_tensorflow(
         name: What reports call it.
     """
     tf = import_extra("tensorflow", "tensorflow")
+    layout, widths = _layout_and_widths(num_classes, class_names, outputs)
     build: Build
     if tf.is_tensor(model):
         if inputs is None or session is None:
             raise DawaError("A TensorFlow 1 graph needs inputs=, its placeholder, and session=.")
         build, declared = lambda _: SessionModule(model, inputs, session, feed or {}), [inputs]
-    elif isinstance(model, tf.keras.Model):
-        build, declared = lambda example: keras_module(model, example), getattr(model, "inputs", [])
+    elif isinstance(model, tf.keras.Model) or is_keras_2(model):
+        build, declared = partial(keras_module, model, widths=widths), getattr(model, "inputs", [])
     else:
-        build, declared = lambda example: TensorFlowModule(model, example), _signature_of(model)
+        build, declared = partial(TensorFlowModule, model, widths=widths), declared_inputs(model)
     dimensions = None
     if declared and tf.TensorShape(declared[0].shape).rank:
         dimensions = tf.TensorShape(declared[0].shape).as_list()
     module, shape = _adapted(build, dimensions, input_shape, channels_last, name)
-    return _checked(Defense(module, num_classes, class_names, shape, outputs=outputs, name=name))
+    return _checked(Defense(module, num_classes, class_names, shape, outputs=layout, name=name))
 
 
 def from_jax(
@@ -73,7 +77,7 @@ def from_jax(
     class_names: Sequence[str] | None = None,
     input_shape: Sequence[int] | None = None,
     *,
-    outputs: Iterable[int | None] | str | None = None,
+    outputs: Outputs = None,
     channels_last: bool | None = None,
     name: str = "JAX model",
 ) -> Defense:
@@ -88,17 +92,17 @@ def from_jax(
         channels_last: Whether the function takes NHWC. Needed only if it runs either way.
         name: What reports call it.
     """
-    module, shape = _adapted(
-        lambda example: JaxModule(function, example), None, input_shape, channels_last, name
-    )
-    return _checked(Defense(module, num_classes, class_names, shape, outputs=outputs, name=name))
+    layout, widths = _layout_and_widths(num_classes, class_names, outputs)
+    build = partial(JaxModule, function, widths=widths)
+    module, shape = _adapted(build, None, input_shape, channels_last, name)
+    return _checked(Defense(module, num_classes, class_names, shape, outputs=layout, name=name))
 
 
-def _signature_of(function: Any) -> list[Any]:
-    """The inputs that a tf.function or a SavedModel's signature declares."""
-    if structured := getattr(function, "structured_input_signature", None):
-        return [*structured[0], *structured[1].values()]
-    return list(getattr(function, "input_signature", None) or [])
+def _layout_and_widths(
+    num_classes: int | None, class_names: Sequence[str] | None, outputs: Outputs
+) -> tuple[Layout | None, tuple[int, ...]]:
+    layout = None if outputs is None else Layout.of(outputs)
+    return layout, fitting_widths(num_classes if class_names is None else len(class_names), layout)
 
 
 def _adapted(

@@ -2,25 +2,34 @@
 
 import hashlib
 import warnings
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from dawa_core.backends.exported import ExportedModule
 from dawa_core.backends.intake import Intake
-from dawa_core.backends.keras import import_keras, keras_module
 from dawa_core.core.conforming import FixedBatch
 from dawa_core.models.frameworks.program import Format, Program, cause_of, one_input_only
+from dawa_core.models.frameworks.tensorflow_files import read_keras, read_saved_model
 from dawa_core.support.errors import DawaError
 from dawa_core.support.random_streams import RandomStream
 
 
-def read_program(path: Path, kind: Format, device: torch.device) -> Program:
-    read = {Format.EXPORTED: _exported, Format.TORCHSCRIPT: _torchscript, Format.KERAS: _keras}
+def read_program(
+    path: Path, kind: Format, widths: Collection[int], device: torch.device
+) -> Program:
+    read: dict[Format, Callable[[Path, Collection[int]], Program]] = {
+        Format.EXPORTED: partial(_exported, device=device),
+        Format.TORCHSCRIPT: partial(_torchscript, device=device),
+        Format.KERAS: read_keras,
+        Format.SAVED_MODEL: read_saved_model,
+    }
     try:
         # A stream of its own, since Keras draws initial weights before it reads the real ones.
         with warnings.catch_warnings(action="ignore"), RandomStream("build").active():
-            return read[kind](path, device)
+            return read[kind](path, widths)
     except DawaError:
         raise
     except Exception as error:  # Each loader fails in many ways.
@@ -30,7 +39,7 @@ def read_program(path: Path, kind: Format, device: torch.device) -> Program:
         ) from error
 
 
-def _exported(path: Path, device: torch.device) -> Program:
+def _exported(path: Path, widths: Collection[int], device: torch.device) -> Program:
     from torch.export.passes import move_to_device_pass  # Slow to import, and needed only here.
 
     with path.open("rb") as file:
@@ -43,7 +52,7 @@ def _exported(path: Path, device: torch.device) -> Program:
         limit = exported.range_constraints[declared.shape[0].node.expr].upper
         largest_batch = int(limit) if limit.is_Integer else None
     program = exported.module().requires_grad_(False)
-    module = ExportedModule(program, declared.dtype, largest_batch, _file_hash(path))
+    module = ExportedModule(program, declared.dtype, largest_batch, _file_hash(path), widths)
     parameters = sum(weight.numel() for weight in program.parameters())
     if intake.batch:
         batched = FixedBatch(module, intake.batch).vectorized(
@@ -53,26 +62,15 @@ def _exported(path: Path, device: torch.device) -> Program:
     return Program(Format.EXPORTED, module, intake, parameters)
 
 
-def _torchscript(path: Path, device: torch.device) -> Program:
+def _torchscript(path: Path, widths: Collection[int], device: torch.device) -> Program:
     """It declares nothing about its input."""
     program = torch.jit.load(path, map_location=device).eval()
     weights = [weight.requires_grad_(False) for weight in program.parameters()]
     precision = weights[0].dtype if weights else torch.float32
     channels = next((weight.shape[1] for weight in weights if weight.ndim == 4), 3)
-    module = ExportedModule(program, precision, None, _file_hash(path))
+    module = ExportedModule(program, precision, None, _file_hash(path), widths)
     intake = Intake(None, 1 if channels == 1 else 3, None)
     return Program(Format.TORCHSCRIPT, module, intake, sum(weight.numel() for weight in weights))
-
-
-def _keras(path: Path, device: torch.device) -> Program:
-    model = import_keras().saving.load_model(path, compile=False, safe_mode=True)
-    if len(model.inputs) != 1:
-        raise one_input_only(path.name, len(model.inputs))
-    intake = Intake.declared(model.inputs[0].shape, path.name)
-    module = keras_module(model, intake.example(intake.batch or 2).numpy())
-    if intake.batch:
-        module = FixedBatch(module, intake.batch)
-    return Program(Format.KERAS, module, intake, model.count_params())
 
 
 def _file_hash(path: Path) -> str:

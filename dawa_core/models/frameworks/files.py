@@ -8,10 +8,16 @@ import torch
 from torch import nn
 
 from dawa_core.backends.intake import Arranged, Intake
-from dawa_core.core.conforming import FixedBatch, TwoClasses
+from dawa_core.core.conforming import FixedBatch, TwoClasses, fitting_widths
 from dawa_core.models.checkpoints.architecture import Architecture
 from dawa_core.models.checkpoints.checkpoint import Checkpoint
-from dawa_core.models.checkpoints.options import Overrides, Size, parse_shape, size_text
+from dawa_core.models.checkpoints.options import (
+    Overrides,
+    Size,
+    parse_classes,
+    parse_shape,
+    size_text,
+)
 from dawa_core.models.checkpoints.stated import Config, Stated, read_config, stated_size
 from dawa_core.models.checkpoints.weights import Weights
 from dawa_core.models.frameworks.code_files import read_program
@@ -49,30 +55,39 @@ def open_model_file(
     content = bytearray()
     if kind is Format.ONNX:
         content += path.read_bytes()
-        program = read_onnx(bytes(content), path.name, path.parent if is_trusted else None)
+        program = read_onnx(
+            bytes(content), path.name, _widths(given), device, path.parent if is_trusted else None
+        )
     else:
-        program = read_program(path, kind, device)
+        program = read_program(path, kind, _widths(given), device)
+    name = path.resolve().parent.name if kind is Format.SAVED_MODEL else path.name
     statements = [] if config is None else [read_config(config)]
     stated = Stated()
     size = given.size or stated_size(statements)
-    architecture = _architecture(program, path.name, size, stated, device)
+    architecture = _architecture(program, name, size, stated, device)
     for statement in statements:
         stated.add(statement, architecture, given)
     weights = {ONNX_KEY: torch.frombuffer(content, dtype=torch.uint8)} if content else {}
-    return Checkpoint(path.name, weights, architecture, stated, device)
+    return Checkpoint(name, weights, architecture, stated, device)
 
 
 def confirmed_onnx(
     weights: Weights, name: str, settings: Overrides, stated: Stated, device: torch.device
 ) -> Architecture:
-    program = read_onnx(weights[ONNX_KEY].numpy().tobytes(), name)
+    program = read_onnx(weights[ONNX_KEY].numpy().tobytes(), name, _widths(settings), device)
     return _architecture(program, name, settings.size, stated, device)
+
+
+def _widths(given: Overrides) -> tuple[int, ...]:
+    count = None if given.classes is None else len(parse_classes(given.classes))
+    return fitting_widths(count, given.layout)
 
 
 def _architecture(
     program: Program, name: str, size: Size | None, stated: Stated, device: torch.device
 ) -> Architecture:
     declared = program.intake
+    stated.notes += program.notes
     if declared.size:
         stated.variant["size"], stated.sources["size"] = size_text(declared.size), "The file"
     wanted = None if size is None else parse_shape(size, declared.channels)[1:]

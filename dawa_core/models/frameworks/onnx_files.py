@@ -3,11 +3,15 @@
 import hashlib
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from dawa_core.backends.intake import Intake
+from dawa_core.backends.onnx.graph import Graph, with_its_values
 from dawa_core.backends.onnx.runtime import OnnxModule
 from dawa_core.core.conforming import logits_in
 from dawa_core.models.frameworks.program import (
@@ -20,33 +24,47 @@ from dawa_core.models.frameworks.program import (
 from dawa_core.support.errors import DawaError
 from dawa_core.support.extras import import_extra
 
+# A message cannot hold more than 2 GB, but ONNX Runtime wants shapes and indices inside it.
+_MOST_VALUES_INSIDE = 1024
 
-def read_onnx(content: bytes, name: str, folder: Path | None = None) -> Program:
+
+def read_onnx(
+    content: bytes,
+    name: str,
+    widths: Collection[int],
+    device: torch.device,
+    folder: Path | None = None,
+) -> Program:
     """Only with its `folder` may a model keep its weights in other files, which lie there."""
     onnx = import_extra("onnx", "onnx")
     try:
         model = onnx.load_model_from_string(content)
     except import_extra("google.protobuf.message", "onnx").DecodeError as error:
         raise DawaError(f"{name} is cut off or damaged. Copy or download it again.") from error
-    if folder is not None and any(map(_names_a_file, _parts(model))):
-        try:
-            onnx.load_external_data_for_model(model, str(folder))
-        except (OSError, ValueError, onnx.checker.ValidationError) as error:
-            raise DawaError(
-                f"{name} keeps its weights in another file, which cannot be read: "
-                f"{cause_of(error)}. Put that file beside it."
-            ) from error
-        content = model.SerializeToString()
-    if any(map(_names_a_file, _parts(model))):
+    digest, outside = hashlib.sha256(content), list(filter(_names_a_file, _parts(model)))
+    if outside and (
+        folder is None or not all(isinstance(part, onnx.TensorProto) for part in outside)
+    ):
         raise DawaError(
             f"{name} keeps its weights in another file, which an upload may not name. Export it "
             f"with external_data=False, or start the dashboard with: dawa app --defense "
             + shlex.quote(name)
         )
     try:
+        for tensor in outside:
+            whole = with_its_values(tensor, folder)
+            digest.update(whole.raw_data)
+            if math.prod(tensor.dims) <= _MOST_VALUES_INSIDE:
+                tensor.CopyFrom(whole)
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise DawaError(
+            f"{name} keeps its weights in another file, which cannot be read: "
+            f"{cause_of(error)}. Put that file beside it."
+        ) from error
+    try:
         if model.functions:
             model = import_extra("onnx.inliner", "onnx").inline_local_functions(model)
-        return _program(model, name, hashlib.sha256(content).hexdigest())
+        return _program(model, folder, name, widths, device, digest.hexdigest())
     except DawaError:
         raise
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
@@ -56,7 +74,14 @@ def read_onnx(content: bytes, name: str, folder: Path | None = None) -> Program:
         ) from error
 
 
-def _program(model: Any, name: str, file_hash: str) -> Program:
+def _program(
+    model: Any,
+    folder: Path | None,
+    name: str,
+    widths: Collection[int],
+    device: torch.device,
+    file_hash: str,
+) -> Program:
     graph, types = model.graph, import_extra("onnx", "onnx").TensorProto
     # Old exporters list the weights among the inputs.
     stored = {each.name for each in graph.initializer}
@@ -67,17 +92,26 @@ def _program(model: Any, name: str, file_hash: str) -> Program:
         raise in_training_mode(name)
     floats = (types.FLOAT, types.FLOAT16, types.DOUBLE)
     declared = sources[0].type.tensor_type
-    outputs = [each.name for each in graph.output if each.type.tensor_type.elem_type in floats]
+    outputs = {
+        each.name: SimpleNamespace(name=each.name, shape=_lengths(each) or [0, 0], dtype="float")
+        for each in graph.output
+        if each.type.tensor_type.elem_type in floats
+    }
     if declared.elem_type not in floats or not outputs:
         raise DawaError(
             f"{name} takes or gives whole numbers. Export it from float images to logits."
         )
-    lengths = [each.dim_value for each in declared.shape.dim] or [None] * 4
-    intake = Intake.declared(lengths, name)
-    output = logits_in({each: each for each in outputs})
-    module = OnnxModule(model, sources[0], output, intake, file_hash)
+    intake = Intake.declared(_lengths(sources[0]) or [0] * 4, name)
+    used = Graph(model, folder, sources[0], logits_in(outputs, widths).name)
+    module = OnnxModule(used, intake, device, file_hash)
     weights = (each for each in graph.initializer if each.data_type != types.INT64)
-    return Program(Format.ONNX, module, intake, sum(math.prod(each.dims) for each in weights))
+    parameters = sum(math.prod(each.dims) for each in weights)
+    return Program(Format.ONNX, module, intake, parameters, module.notes)
+
+
+def _lengths(declared: Any) -> list[int]:
+    """With 0 for one that is left open."""
+    return [each.dim_value for each in declared.type.tensor_type.shape.dim]
 
 
 def _parts(message: Any) -> Iterator[Any]:

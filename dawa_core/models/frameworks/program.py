@@ -19,6 +19,7 @@ class Format(Enum):
     EXPORTED = "torch.export"
     TORCHSCRIPT = "TorchScript"
     KERAS = "Keras"
+    SAVED_MODEL = "SavedModel"
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,10 @@ class Program:
     """Takes images as `intake` says, in whatever range and normalisation it was made for."""
     intake: Intake
     parameters: int
+    notes: tuple[str, ...] = ()
 
 
+_SAVED_GRAPH = "saved_model.pb"
 _KNOWN_BY_ENTRY = {
     "constants.pkl": Format.TORCHSCRIPT,
     "archive_format": Format.EXPORTED,
@@ -40,8 +43,15 @@ _KNOWN_BY_ENTRY = {
 _ONNX_FIELDS = b"\x12\x1a\x22\x28\x32\x3a\x42"
 
 
+def model_file_in(path: Path) -> Path:
+    """A SavedModel is a folder, for which its graph stands. Any other path stays as it is."""
+    return path / _SAVED_GRAPH if (path / _SAVED_GRAPH).is_file() else path
+
+
 def format_of(path: Path) -> Format | None:
     """By its content. None for any other file, whose own reader says what is wrong with it."""
+    if path.name == _SAVED_GRAPH:
+        return Format.SAVED_MODEL
     with suppress(OSError, zipfile.BadZipFile), path.open("rb") as file:
         start = file.read(9)
         # First, since its header's length can spell any signature, and uploads are kept as this.
