@@ -82,6 +82,12 @@ def test_numbered_splits_are_asked_about(tmp_path):
         load_dataset(f"{tmp_path}/a@test")
 
 
+def test_labels_that_count_from_one(tmp_path):
+    np.savez(tmp_path / "set.npz", images=IMAGES, labels=LABELS + 1)
+    assert_whole(f"{tmp_path}/set.npz@minus1")
+    assert load_dataset(f"{tmp_path}/set.npz@plus1").labels.tolist() == (LABELS + 2).tolist()
+
+
 def test_an_at_sign_may_be_part_of_a_name(tmp_path):
     assert_whole(write_folder(tmp_path / "pets@2x"))
 

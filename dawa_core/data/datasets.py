@@ -11,7 +11,7 @@ from dawa_core.data.folders import list_folder, list_table
 from dawa_core.data.gallery import GALLERIES, gallery_for, load_gallery
 from dawa_core.data.labelled import Dataset, Listing, reading
 from dawa_core.data.labels import is_numbered
-from dawa_core.data.matching import relabelled
+from dawa_core.data.matching import relabelled, shifted
 from dawa_core.data.robustbench import robustbench_images
 from dawa_core.data.sampling import choose
 from dawa_core.data.splits import one_split
@@ -47,7 +47,8 @@ def load_dataset(
         source: A file of arrays (.npz, .npy, .pt), a folder or zip of class folders, a CSV of
             labels, Parquet files, a CIFAR batch file, `gallery`, or `cifar10` or `cifar100`,
             which download on first use. A path may end in a split such as `@val`, in a depth such
-            as `@12bit`, or in `@robustbench` for that benchmark's 5,000 ImageNet images.
+            as `@12bit`, in `@minus1` or `@plus1` for labels that are one off, or in
+            `@robustbench` for that benchmark's 5,000 ImageNet images.
         train: Take the training split, where the source has both.
         class_names: The defense's `class_names`. The labels then are indices into them, and not
             into the set's own classes.
@@ -76,8 +77,10 @@ def list_dataset(
     if listing is None:
         raise DawaError(f"No data set {str(source)!r}. Give cifar10, cifar100, gallery, {_KINDS}.")
     if tags.robustbench:
-        return robustbench_images(listing)
-    return one_split(listing, path.name, train, tags.split)
+        listing = robustbench_images(listing)
+    else:
+        listing = one_split(listing, path.name, train, tags.split)
+    return shifted(listing, tags.shift) if tags.shift else listing
 
 
 def _list_path(path: Path, train: bool, tags: Tags) -> Listing | None:

@@ -26,9 +26,11 @@ from dawa_core.models.checkpoints.stated import Config, config_beside
 from dawa_core.models.checkpoints.trained import describe_trained, from_trained, save_trained
 from dawa_core.models.frameworks.files import open_model_file
 from dawa_core.models.frameworks.named import from_name, is_model_folder, names_model, suggest_name
-from dawa_core.models.frameworks.program import format_of
+from dawa_core.models.frameworks.program import format_of, model_file_in
 from dawa_core.models.storage import HEADER_KEY
 from dawa_core.models.supplied import AROUND_ANY_MODEL, Supplied, with_overrides
+from dawa_core.models.zoo.entries import names_entry
+from dawa_core.models.zoo.opening import open_entry
 from dawa_core.support.devices import choose_device
 from dawa_core.support.errors import DawaError, DawaWarning
 
@@ -78,9 +80,11 @@ def open_defense(
 ) -> tuple[Defense, Detection | None]:
     """`load_defense`, with what was detected if the source is somebody's checkpoint."""
     text, path, target = str(source), Path(source).expanduser(), choose_device(device)
-    overrides = _with_names_read(Overrides(**given))
+    path, overrides = model_file_in(path), _with_names_read(Overrides(**given))
     detection = None
     with _ordinary_tensors():
+        if names_entry(text):
+            return open_entry(text, overrides, target), None
         if text in BUNDLED:
             model = replace(from_trained(bundled_path(text), Overrides()), name=text, takes=())
         elif not path.is_file():

@@ -1,0 +1,1 @@
+"""RobustBench's models by name, from a table of facts and without its package."""
