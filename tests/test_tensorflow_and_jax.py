@@ -182,15 +182,15 @@ def test_mistakes_are_named(monkeypatch):
         dawa.from_jax(function, 4, input_shape=SHAPE)
 
 
-def test_the_logits_may_come_second():
+def test_the_logits_need_not_come_first():
     mix, head = weights(0)
 
     def in_jax(images):
         features = jax.numpy.tanh(images @ mix).reshape(-1, 48)
         return features, features @ head
 
-    second = tf.function(lambda x: (tf.reshape(x, (-1, 72)), in_tensorflow(mix, head)(x)))
-    for adapt, function in ((dawa.from_jax, in_jax), (dawa.from_tensorflow, second)):
+    third = tf.function(lambda x: (tf.reduce_sum(x), x[:, 0, 0], in_tensorflow(mix, head)(x)))
+    for adapt, function in ((dawa.from_jax, in_jax), (dawa.from_tensorflow, third)):
         defense = adapt(function, 4, input_shape=SHAPE, channels_last=True)
         assert_same_model(defense, in_torch, IMAGES)
 

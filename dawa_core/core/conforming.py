@@ -53,7 +53,7 @@ def logits_in(result: Any, widths: Collection[int] = ()) -> Any:
 
 def _fit(output: Any, widths: Collection[int]) -> int:
     """From 0, for a loss, a class number or a feature map, to 3, for rows of a fitting width."""
-    lengths = getattr(output, "shape", None)
+    lengths = tuple(getattr(output, "shape", None) or ())
     if not lengths or "float" not in str(output.dtype):
         return 0
     row = [length or 1 for length in lengths[1:]]

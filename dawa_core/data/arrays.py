@@ -17,6 +17,7 @@ from dawa_core.support.errors import DawaError
 
 _IMAGE_WORDS = ("images", "image", "imgs", "data", "x")
 _LABEL_WORDS = ("labels", "label", "targets", "y")
+_SPLIT_WORDS = ("test", "val", "valid", "train")
 # Never one for the other: a figure on training images would pass for a test result.
 _TEST_SPLITS, _TRAINING_SPLITS = ("test", "", "val", "valid"), ("train", "")
 
@@ -28,7 +29,7 @@ def list_arrays(path: Path, train: bool, named: str | None) -> Listing:
     classes = next((arrays[key][...] for key in ("classes", "class_names") if key in arrays), None)
     wanted: tuple[str, ...] = _TRAINING_SPLITS if train else _TEST_SPLITS
     if named and split_in(named):
-        wanted = (*(s for s in ("train", *_TEST_SPLITS) if split_in(s) == split_in(named)), "")
+        wanted = (*(word for word in _SPLIT_WORDS if split_in(word) == split_in(named)), "")
     elif "images" in arrays:
         wanted = ("", *wanted)
     for split in wanted:
@@ -37,14 +38,10 @@ def list_arrays(path: Path, train: bool, named: str | None) -> Listing:
             listing = from_arrays(path.name, images, labels[...], classes)
             count, word = len(listing.labels), split_in(split)
             return replace(listing, splits=[word] * count if word else _splits(arrays, labels))
-    for split in ("train", *_TEST_SPLITS):
-        if split and split not in wanted and _find(arrays, _IMAGE_WORDS, split) is not None:
-            raise DawaError(
-                f"{path.name} holds only a {split} split. To use it all the same, "
-                f"give {path.name}@{split}."
-                if named is None
-                else f"{path.name} has no {named} split. Give one that it has, such as @{split}."
-            )
+    others = (split for split in _SPLIT_WORDS if split not in wanted)
+    if held := next((s for s in others if _find(arrays, _IMAGE_WORDS, s) is not None), None):
+        fault = f"has no {named} split" if named else f"holds only a {held} split"
+        raise DawaError(f"{path.name} {fault}. To use its {held} split, give {path.name}@{held}.")
     if list(arrays) == ["arr_0", "arr_1"]:
         return from_arrays(path.name, arrays["arr_0"], arrays["arr_1"][...])
     raise DawaError(

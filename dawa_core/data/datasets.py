@@ -87,7 +87,7 @@ def _list_path(path: Path, train: bool, tags: Tags) -> Listing | None:
     suffix = path.suffix.lower()
     if tree := open_tree(path):
         shards = [file for file in tree.files if file.lower().endswith(".parquet")]
-        if shards and path.is_dir() and not tree.images():
+        if shards and path.is_dir() and len(tree.images()) <= len(shards):
             from dawa_core.data.parquet import list_parquet_folder  # pyarrow is slow to import.
 
             return list_parquet_folder(path, shards, train, tags)

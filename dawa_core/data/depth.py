@@ -1,5 +1,6 @@
 """16-bit image files, of which cameras and scanners often fill only 10, 12 or 14 bits."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -23,21 +24,25 @@ class UnknownDepthError(DawaError):
 
 def is_deep(image: ImageFile.ImageFile) -> bool:
     """Whether an image that has not been loaded yet has more than 8 bits."""
-    return image.mode.startswith(("I", "F")) or _is_deep_colour(image)
+    if image.format in ("PNG", "TIFF") and image.mode.startswith("RGB"):
+        return any(re.fullmatch(r"RGBA?;16[BLN]", _raw_mode(tile)) for tile in image.tile)
+    return image.mode.startswith(("I", "F"))
 
 
 def deep_pixels(
-    image: ImageFile.ImageFile,
+    image: Image.Image,
     reopen: Callable[[], AbstractContextManager[ImageFile.ImageFile]],
     name: str,
     bits: int | None,
-) -> Tensor:
-    """CHW floats in [0, 1], upright and on white."""
-    if _is_deep_colour(image):
+) -> Tensor | None:
+    """CHW floats in [0, 1], on white. None where the 8 bits that Pillow has loaded will do."""
+    stored = np.atleast_3d(np.asarray(image))
+    if image.mode.startswith("RGB"):
+        is_bright = stored[..., :3].max() >= 2 ** (max(_USUAL_DEPTHS) - 8)
+        if bits == 16 or (bits is None and is_bright):
+            return None
         with reopen() as again:
-            stored = _upright(image).astype(np.int32) * 256 + _lower_bytes(again)
-    else:
-        stored = _upright(image)
+            stored = stored.astype(np.uint16) * 256 + _lower_bytes(again)
     colours, opacity = stored[..., :3], stored[..., 3:]
     top = 1 if image.mode == "F" else _white_level(image, int(colours.max()), name, bits)
     if not 0 <= colours.min() <= colours.max() <= top:
@@ -71,14 +76,6 @@ def _white_level(image: Image.Image, brightest: int, name: str, bits: int | None
     return 2 ** (bits or 16) - 1
 
 
-def _is_deep_colour(image: ImageFile.ImageFile) -> bool:
-    return image.format in ("PNG", "TIFF") and any(
-        _raw_mode(tile).partition(";")[0] in ("RGB", "RGBA")
-        and _raw_mode(tile)[-4:] in _OTHER_BYTE_ORDER
-        for tile in image.tile
-    )
-
-
 def _raw_mode(tile: ImageFile._Tile) -> str:
     return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
 
@@ -88,10 +85,6 @@ def _lower_bytes(image: ImageFile.ImageFile) -> np.ndarray:
         swapped = _raw_mode(tile)[:-4] + _OTHER_BYTE_ORDER[_raw_mode(tile)[-4:]]
         arguments = (swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped
         image.tile[place] = tile._replace(args=arguments)
-    return _upright(image)
-
-
-def _upright(image: Image.Image) -> np.ndarray:
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
-    return np.atleast_3d(np.asarray(image))
+    return np.asarray(image)

@@ -26,13 +26,15 @@ def list_folder(tree: FileTree, tags: Tags) -> Listing:
     inner = _inner_folders(filed)
     tables = [file for file in tree.files if "/" not in file and _suffix(file) == ".csv"]
     _refuse_splits(tree, inner, tables)
-    if images and len(inner) < 2 and (tables := tables or _tables_in_text(tree, images)):
+    if images and len(inner) < 2:
+        tables = tables or _tables_in_text(tree, images)
         if len(tables) > 1:
             example = tree.path / min(tables, key=_test_first)
             raise DawaError(f"{tree.name} has several tables. Give one, such as {example}.")
-        return list_table(tree, tables[0], tags)
+        if tables:
+            return list_table(tree, tables[0], tags)
     if not filed:
-        raise _no_classes(tree)
+        raise _no_classes(tree, has_images=bool(images))
     known = set(images)
     unreadable = [
         file
@@ -129,7 +131,7 @@ def _test_first(name: str) -> tuple[bool, bool]:
     return "test" not in name.lower(), "val" not in name.lower()
 
 
-def _no_classes(tree: FileTree) -> DawaError:
+def _no_classes(tree: FileTree, has_images: bool) -> DawaError:
     sets = [
         file
         for file in tree.files
@@ -139,10 +141,10 @@ def _no_classes(tree: FileTree) -> DawaError:
         remedy = f"Give one of its files, such as {tree.path / min(sets, key=_test_first)}"
     elif sets:
         remedy = f"Unpack it, and give {min(sets, key=_test_first)}"
-    elif any(_suffix(file) == ".parquet" for file in tree.files):
+    elif not tree.path.is_dir() and any(_suffix(file) == ".parquet" for file in tree.files):
         remedy = "Unpack it, and give the folder of its Parquet files"
     else:
-        refuse_unread_formats(tree.files)
+        refuse_unread_formats(tree.files, has_images)
         remedy = "Make one sub-folder for each class, as in cat/1.png, or add a labels.csv"
     return DawaError(f"{tree.name} has no images in sub-folders. {remedy}.")
 

@@ -46,7 +46,7 @@ class ImageFiles:
         for row in range(0, len(self._files), step):
             source, name = self._source(row), self._files[row]
             try:
-                if has_deep_pixels(source, name) and decode_image(source, name).max() >= 1 / 4:
+                if has_deep_pixels(source, name) and decode_image(source, name).any():
                     return
             except UnknownDepthError as other:
                 doubt = max(doubt, other, key=lambda each: each.brightest)

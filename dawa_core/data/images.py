@@ -5,6 +5,7 @@ import struct
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from pi_heif import register_heif_opener
@@ -49,7 +50,7 @@ def read_image(source: ImageSource, shape: Sequence[int], name: str | None = Non
             resized. Give the defense's own `input_shape`, which brings its preprocessing along.
         name: What error messages call the image. The default is the file's name.
     """
-    tags = Tags() if isinstance(source, bytes) else take_tags(source)[1]
+    tags = _NO_TAGS if isinstance(source, bytes) else take_tags(source)[1]
     return fit_levels(decode_image(source, name, tags)[None], shape)[0] / 255
 
 
@@ -75,15 +76,14 @@ def decode_image(source: ImageSource, name: str | None = None, tags: Tags = _NO_
     with _opened(source, name) as image:
         if tags.robustbench:  # Their loader turns no photo upright, and applies no profile.
             return from_pillow(image.convert("RGB"))
-        if is_deep(image):
-            return deep_pixels(
-                image, lambda: _opened(source, name), _name_of(source, name), tags.bits
-            )
+        was_deep = is_deep(image)
         if image.width * image.height > MAX_PIXELS:
             image.draft(None, (image.width // 4, image.height // 4))
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
-        return from_pillow(_opaque(image))
+        reopen = partial(_opened, source, name)
+        deep = deep_pixels(image, reopen, _name_of(source, name), tags.bits) if was_deep else None
+        return from_pillow(_opaque(image)) if deep is None else deep
 
 
 def has_deep_pixels(source: ImageSource, name: str) -> bool:

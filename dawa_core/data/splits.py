@@ -78,7 +78,6 @@ def choose_split(name: str, splits: Sequence[str], train: bool, named: str | Non
         match = _A_CELL.fullmatch(named)
         wanted = [_usual_word(match[1]) if match else named]
     else:
-        # Never one for the other: a figure on training images would pass for a test result.
         wanted = ["train"] if train else ["test", "val"]
     for split in wanted:
         if split in held:

@@ -55,14 +55,13 @@ def read_label_table(name: str, content: bytes, images: list[str]) -> LabelTable
             del columns[place]
             splits = splits or found
     if label_column is None:
-        labels = _untitled_labels(name, header, columns) or _class_folders(files)
+        labels = _untitled_labels(name, header, columns) if columns else _class_folders(files)
         if labels is None:
             raise _no_labels(name, [title for p, title in enumerate(header) if p != file_column])
     else:
         labels = [_cell(cells, label_column) for cells in rows.values()]
-    return _once_each(
-        name, list(rows), LabelTable(files, _bare(labels), splits or splits_in_paths(files))
-    )
+    table = LabelTable(files, [_bare(label) for label in labels], splits or splits_in_paths(files))
+    return _once_each(name, list(rows), table)
 
 
 def labels_images(content: bytes, images: list[str]) -> bool:
@@ -71,9 +70,7 @@ def labels_images(content: bytes, images: list[str]) -> bool:
         rows, _ = _split("", content, _ImageFinder(images))
     except DawaError:
         return False
-    return (
-        len(rows) >= len(images) / 2 and sum(len(row) > 1 for row in rows.values()) > len(rows) / 2
-    )
+    return sum(len(cells) > 1 for cells in rows.values()) >= len(images) / 2
 
 
 def titled_label_column(header: Sequence[str], skipped: int | None = None) -> int | None:
@@ -155,13 +152,8 @@ def _rows(text: str, delimiter: str) -> Rows:
 
 def _images_by_column(rows: Rows, finder: _ImageFinder) -> Counter[int]:
     """A bare number counts for less, since a label or a row's index can look like 3.png."""
-    # A line with only a number is a label, and names nothing.
-    cells = {
-        place
-        for row in rows.values()
-        if row[1:] or not row[0].isdigit()
-        for place in enumerate(row)
-    }
+    naming = (row for row in rows.values() if len(row) > 1 or not row[0].isdigit())
+    cells = {place for row in naming for place in enumerate(row)}
     count: Counter[int] = Counter()
     for column, cell in cells:
         if finder.find(cell):
@@ -262,11 +254,12 @@ def _class_folders(files: list[str]) -> list[str] | None:
     return named[-1] if named else None
 
 
-def _bare(labels: list[str]) -> list[str]:
+def _bare(label: str) -> str:
     """Without boxes, and without the .0 that pandas writes once a column has had a gap."""
-    if all(re.fullmatch(rf"{_BOX}( {_BOX})*", label) for label in labels):
-        return [" and ".join(dict.fromkeys(re.findall(_BOX, label))) for label in labels]
-    return [re.sub(r"^([0-9]+)[.,]0+$", r"\1", label) for label in labels]
+    spaced = " ".join(label.split())
+    if re.fullmatch(rf"{_BOX}( {_BOX})*", spaced):
+        return " and ".join(dict.fromkeys(re.findall(_BOX, spaced)))
+    return re.sub(r"^([0-9]+)[.,]0+$", r"\1", label)
 
 
 def _once_each(name: str, lines: list[int], table: LabelTable) -> LabelTable:

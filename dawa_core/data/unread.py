@@ -9,7 +9,7 @@ from dawa_core.support.errors import DawaError
 _AS_ARRAYS = "Save its images with numpy.savez(file, images=..., labels=...)"
 _AS_TABLE = "Give a CSV with each image's file name and label"
 _AS_IMAGES = "Save its pictures as PNG files, in one folder for each class"
-_FORMATS = (
+_OF_IMAGES = (
     (r".*-idx[13]-ubyte(\.gz)?|.*\.idx[13]-ubyte", "in MNIST's IDX format", _AS_ARRAYS),
     (r".*\.(dcm|dicom)", "a DICOM file", _AS_IMAGES),
     (r".*\.nii(\.gz)?", "a NIfTI file", _AS_IMAGES),
@@ -22,6 +22,8 @@ _FORMATS = (
     (r".*\.rec", "a RecordIO file", _AS_ARRAYS),
     (r".*\.beton", "an FFCV file", _AS_ARRAYS),
     (r".*\.safetensors", "a safetensors file", _AS_ARRAYS),
+)
+_OF_LABELS = (
     (r".*\.(xlsx?|ods)", "a spreadsheet", "Save it as CSV UTF-8"),
     (r".*\.jsonl?", "a file of JSON annotations", _AS_TABLE),
     (r".*\.xml", "a file of XML annotations", _AS_TABLE),
@@ -33,10 +35,10 @@ _FORMATS = (
 )
 
 
-def refuse_unread_formats(files: Iterable[str]) -> None:
-    """Names the first of the formats above that one of the files has."""
+def refuse_unread_formats(files: Iterable[str], has_images: bool = False) -> None:
+    """Names the first such format among the files. Beside images, only one of labels."""
     names = [PurePosixPath(file).name for file in files]
-    for pattern, kind, remedy in _FORMATS:
+    for pattern, kind, remedy in _OF_LABELS if has_images else _OF_IMAGES + _OF_LABELS:
         for name in names:
             if re.fullmatch(pattern, name, re.IGNORECASE):
                 raise DawaError(f"{name} is {kind}, which is not read. {remedy}.")
