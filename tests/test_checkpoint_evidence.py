@@ -106,11 +106,13 @@ def test_dummy_classes_show_as_twins(trained):
 
 def test_twenty_outputs_may_be_twenty_classes(trained):
     path = trained(partial(CifarResNet, 20), GALLERY)
-    with pytest.raises(DawaError, match=r"more than one way.* --classes cifar10$"):
+    with pytest.raises(DawaError, match=r"only some of its 20 outputs.* --classes 20$"):
         load_defense(path)
     twenty = Dataset("set", GALLERY.pixels, GALLERY.labels, [f"class {n}" for n in range(20)])
     assert not load_defense(path, data=twenty).has_dummies
-    assert load_defense(path, data=GALLERY).has_dummies
+    with pytest.raises(DawaError, match=r"names 10 classes, and the model seems to have 20"):
+        load_defense(path, data=GALLERY)
+    assert load_defense(path, data=GALLERY, classes="cifar10").has_dummies
 
 
 def test_data_with_some_classes_absent(trained):

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from dawa_core.core.layout import REJECT, Layout
 from dawa_core.data.datasets import Dataset
+from dawa_core.data.gallery import load_gallery
 from dawa_core.models.bundled import bundled_path
 from dawa_core.models.checkpoints.options import OverrideKeywords, Overrides
 from dawa_core.models.loading import inspect_checkpoint, load_defense, open_defense, save_defense
@@ -118,6 +119,21 @@ def test_two_swapped_classes_are_noticed(saved):
     assert load_defense(path, data=DATA, **RAW, outputs="0-11").layout == Layout.plain(CLASSES)
 
 
+def test_an_order_that_too_few_images_show_is_not_proposed(saved):
+    path, few = saved(with_rows([*range(CLASSES)][::-1])), DATA.take(slice(10 * CLASSES))
+    few = few.take((few.labels > 1) | (torch.arange(len(few)) < CLASSES))
+    with pytest.raises(DawaError, match=r"another order .* --outputs LIST$"):
+        load_defense(path, data=few, **RAW, channel_order="rgb")
+
+
+def test_known_classes_in_the_order_of_the_set(saved):
+    names = list(load_gallery("cifar10").class_names)[::-1]
+    some = DATA.take(DATA.labels < 10)
+    data = Dataset("set", some.pixels, some.labels, names)
+    defense = load_defense(saved(with_rows(list(range(10)))), data=data, normalize="none")
+    assert [defense.class_names[label] for label in defense.predict(IMAGES[:10])] == names
+
+
 def test_interleaved_dummies_are_proposed_with_their_evidence(saved):
     rows = [row // 2 for row in range(2 * CLASSES)]
     detection = inspect_checkpoint(saved(with_rows(rows)), data=DATA, **RAW)
@@ -126,11 +142,12 @@ def test_interleaved_dummies_are_proposed_with_their_evidence(saved):
     assert detection.clean_accuracy > 0.9
 
 
-@pytest.mark.parametrize("given", [{}, {"classes": CLASSES}])
-def test_one_output_more_is_a_reject_and_never_a_class(saved, given):
+def test_one_output_more_is_a_reject_only_if_the_classes_are_known(saved):
     weights = with_rows(list(range(CLASSES + 1)))
     with pytest.raises(DawaError, match=r"Confirm or correct: --outputs 0-11,reject$"):
-        load_defense(saved(weights), data=DATA, **given)
+        load_defense(saved(weights), data=DATA, classes=CLASSES)
+    with pytest.raises(DawaError, match=r"give --outputs\. Confirm or correct: --classes 13$"):
+        load_defense(saved(weights), data=DATA)
     weights["linear.bias"][-1] = 1000
     path = saved(weights)
     defense = confirmed(path, inspect_checkpoint(path, **RAW, outputs=[*range(CLASSES), None]))
@@ -138,9 +155,10 @@ def test_one_output_more_is_a_reject_and_never_a_class(saved, given):
     assert (defense.predict(IMAGES) == REJECT).all()
 
 
-def test_eleven_outputs_without_data_are_cifar10_and_a_reject(saved):
+def test_eleven_outputs_without_evidence_get_no_reject(saved):
     detection = inspect_checkpoint(saved(scrambled(CifarResNet, 11).state_dict()))
-    assert detection.question().endswith("--classes cifar10 --outputs 0-9,reject")
+    assert detection.question().endswith("--classes 11")
+    assert "cifar10" in detection.settings["classes"].choices
 
 
 def test_half_of_the_labels_do_not_make_the_other_outputs_dummies(saved):

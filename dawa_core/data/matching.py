@@ -28,7 +28,7 @@ SHIFT_REMEDIES = {
 
 def shifted(listing: Listing, by: int) -> Listing:
     """The set with this added to each label."""
-    numbers = label_numbers(listing) if not listing.has_indices else listing.labels
+    numbers = listing.labels if listing.has_indices else label_numbers(listing)
     if numbers is None:
         raise DawaError(f"{listing.name} has names for labels, so nothing can be added to them.")
     if numbers.min() + by < 0:
@@ -40,8 +40,10 @@ def shifted(listing: Listing, by: int) -> Listing:
 
 
 def label_numbers(listing: Listing) -> Tensor | None:
-    """Each image's label as a number, if the set's classes have only numbers for names."""
+    """Each image's label as the number that the set gives it, unless its classes have names."""
     own = listing.class_names
+    if listing.has_indices:
+        return listing.labels if is_numbered(own) else None
     if not all(is_index(name) and int(name) < MAX_CLASSES for name in own):
         return None
     return torch.tensor([int(name) for name in own], device="cpu")[listing.labels]

@@ -20,7 +20,12 @@ from dawa_core.models.checkpoints.confirmed import CONFIRMED_KEY, open_confirmed
 from dawa_core.models.checkpoints.detection import Detection, Setting
 from dawa_core.models.checkpoints.function import from_function, names_function
 from dawa_core.models.checkpoints.inspection import detect
-from dawa_core.models.checkpoints.options import CLASS_LISTS, OverrideKeywords, Overrides
+from dawa_core.models.checkpoints.options import (
+    CLASS_LISTS,
+    OverrideKeywords,
+    Overrides,
+    parse_architecture,
+)
 from dawa_core.models.checkpoints.reading import read_header
 from dawa_core.models.checkpoints.stated import Config, config_beside
 from dawa_core.models.checkpoints.trained import describe_trained, from_trained, save_trained
@@ -154,7 +159,13 @@ def _detect(
         checkpoint = open_confirmed(path, header, device)
     else:
         return examine(path, given, data, device, config, in_full)
-    given.refuse_others(path.name, [*AROUND_ANY_MODEL, *checkpoint.architecture.choices])
+    taken = {*AROUND_ANY_MODEL, *checkpoint.architecture.choices}
+    if (
+        given.architecture
+        and parse_architecture(given.architecture) != checkpoint.architecture.name
+    ):
+        taken.discard("architecture")  # A confirmed file has its own for good.
+    given.refuse_others(path.name, taken)
     return checkpoint, detect(checkpoint, given, data, in_full)
 
 

@@ -48,7 +48,11 @@ class Supplied:
 def with_overrides(model: Supplied, overrides: Overrides, device: torch.device) -> Defense:
     """Each override takes the place of the model's own setting, and changes no other."""
     overrides.refuse_others(model.name, model.takes)
-    names, layout = _classes(model, overrides)
+    names, layout = classes_with(overrides, model.class_names, model.layout)
+    if known := model.layout or layout:
+        check_layout(model.name, known.width, names, layout)
+    if layout is not None and names is None:
+        names = numbered_classes(layout.num_classes)
     shape = _shape(model, overrides)
     if names is None or shape is None:
         flags = [flag for flag, known in (("--classes", names), ("--size", shape)) if known is None]
@@ -97,17 +101,13 @@ def for_raw_images(
     return nn.Sequential(*layers, network) if layers else network
 
 
-def _classes(model: Supplied, overrides: Overrides) -> tuple[Sequence[str] | None, Layout | None]:
-    names = model.class_names if overrides.classes is None else parse_classes(overrides.classes)
-    layout = overrides.layout
+def classes_with(
+    overrides: Overrides, own_names: Sequence[str] | None, own_layout: Layout | None
+) -> tuple[Sequence[str] | None, Layout | None]:
+    names = own_names if overrides.classes is None else parse_classes(overrides.classes)
     # Another number of classes brings the default layout, which nobody has confirmed.
-    if layout is None and model.layout and len(names or ()) == model.layout.num_classes:
-        layout = model.layout
-    if layout is not None:
-        names = names or numbered_classes(layout.num_classes)
-    if known := model.layout or layout:
-        check_layout(model.name, known.width, names, layout)
-    return names, layout
+    still_fits = own_layout is not None and len(names or ()) == own_layout.num_classes
+    return names, overrides.layout or (own_layout if still_fits else None)
 
 
 def _shape(model: Supplied, overrides: Overrides) -> InputShape | None:

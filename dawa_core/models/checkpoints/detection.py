@@ -18,10 +18,15 @@ class Setting:
     needs_confirmation: bool = False
     choices: tuple[str, ...] = ()
     is_given: bool = False
+    placeholder: str = ""
+    """Stands for the value in a question, where the evidence supports none."""
 
     @classmethod
     def given(cls, value: str) -> "Setting":
         return cls(value, "You chose it.", is_given=True)
+
+    def as_flag(self, name: str) -> str:
+        return f"{flag(name)} {self.placeholder or shlex.quote(_short(name, self.value))}"
 
 
 @dataclass(frozen=True)
@@ -82,9 +87,12 @@ class Detection:
 
     def lines(self) -> list[str]:
         """For a terminal."""
-        dummies = f"{len(self.class_names)} classes" + self.dummy_classes * " and their dummies"
-        dummies += bool(self.layout.rejects) * ", with a reject output"
-        lines = [f"{self.name}: {self.architecture}, {self.parameters:,} parameters, {dummies}."]
+        classes = f"{len(self.class_names)} classes"
+        if self.dummy_classes:
+            classes += " and their dummies"
+        if self.layout.rejects:
+            classes += ", with a reject output"
+        lines = [f"{self.name}: {self.architecture}, {self.parameters:,} parameters, {classes}."]
         for name, setting in self.settings.items():
             lines.append(f"  {flag(name)[2:]} {_short(name, setting.value)}: {setting.evidence}")
         lines += [f"  {note}" for note in self.notes]
@@ -98,9 +106,11 @@ class Detection:
     def question(self) -> str:
         """One line: why the evidence is too thin, and the flags that confirm the proposal."""
         unsure = {name: self.settings[name] for name in self.unconfirmed}
+        # Until such a gap is filled, the labels say nothing about any other setting.
+        unsure = {name: each for name, each in unsure.items() if each.placeholder} or unsure
         sentences = (each for s in unsure.values() for each in re.split(r"(?<=\.) ", s.evidence))
         reasons = " ".join(dict.fromkeys(sentences))
-        flags = " ".join(f"{flag(n)} {shlex.quote(_short(n, s.value))}" for n, s in unsure.items())
+        flags = " ".join(setting.as_flag(name) for name, setting in unsure.items())
         return f"{self.name} needs your confirmation. {reasons} Confirm or correct: {flags}"
 
 

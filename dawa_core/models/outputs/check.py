@@ -1,66 +1,71 @@
-"""The stop before an audit or a benchmark whose images contradict the default layout."""
+"""The stop before an attack whose images contradict the default layout, or their own labels."""
 
 from torch import Tensor
 
 from dawa_core.core.defense import Defense
-from dawa_core.core.layout import Layout
-from dawa_core.models.outputs.inference import ImagesAt, OutputsProposal, propose, sample
-from dawa_core.models.outputs.probe import probe_outputs
-from dawa_core.models.outputs.weighing import LEAST_IMAGES, best_layout
+from dawa_core.models.outputs.inference import ImagesAt, evidence_for, sample, shift_in_words
+from dawa_core.models.outputs.readings import Known, Reading, usual_readings
+from dawa_core.models.outputs.responses import STEPS, respond
+from dawa_core.models.outputs.table import LEAST_IMAGES, Row, weigh
 from dawa_core.support.errors import DawaError
 
+_LEAST_TO_SHOW_A_SHIFT = 5
 _GLANCE_IMAGES = 32
-_SELDOM = 1 / 3
+_WIDEST_ALWAYS_GLANCED_AT = 256
 
 
 def check_default_layout(defense: Defense, images_at: ImagesAt, labels: Tensor) -> None:
-    """Raise if nobody gave a layout and the images show a sink that the default one misses.
+    """Raise if another reading of the outputs or of the labels is far ahead of the default one.
 
-    Every rejection or dummy would count as a break, and the result would be a plausible 0%.
+    Every rejection or dummy would count as a break, or every label name its neighbour, and the
+    result would be a plausible 0%.
     """
-    if defense.outputs_given or len(labels) < LEAST_IMAGES or len(labels.unique()) < 2:
+    if len(labels) < _LEAST_TO_SHOW_A_SHIFT or len(labels.unique()) < 2:
         return
-    default = defense.layout
-    if not default.has_sink and labels.max() == default.num_classes - 1:
-        return  # The labels need every output.
-    # Where each output was declared a class, it is the number of classes that is in doubt.
-    num_classes = default.num_classes if default.has_sink else None
-
-    def is_other_sink(layout: Layout) -> bool:
-        return layout.has_sink and layout != default
-
+    layout = defense.layout
+    known: Known = None  # Where each output is a class, their number is in doubt.
+    if defense.outputs_given or len(labels) < LEAST_IMAGES:
+        known = layout
+    elif layout.has_sink:
+        known = layout.num_classes
+    needs_every_output = labels.max() == layout.width - 1
+    if labels.min() == 0 and (known is layout or needs_every_output):
+        return
+    readings = usual_readings(labels.cpu(), layout.width, known)
     images, labels = sample(images_at, labels)
-    clean = probe_outputs(defense, images, labels, steps=0)
-    in_doubt = is_other_sink(best_layout(clean, num_classes))
-    if not in_doubt and not default.has_sink and clean.covers(default.width // 2):
-        # A reject output may lie low until an image is attacked.
-        glance = probe_outputs(defense, images[:_GLANCE_IMAGES], labels[:_GLANCE_IMAGES])
-        in_doubt = is_other_sink(best_layout(glance, num_classes))
-    if in_doubt:
-        proposal = propose(probe_outputs(defense, images, labels), num_classes)
-        if is_other_sink(proposal.layout) and not (default.has_sink and _is_idle(proposal)):
-            raise DawaError(_contradiction(defense, proposal))
+
+    def best(count: int, steps: int) -> Row:
+        responses = respond(defense, images[:count], labels[:count], steps)
+        return weigh(responses, readings, known).best
+
+    default, row = Reading(layout), best(len(labels), steps=0)
+    # A reject output may lie low until an image is attacked.
+    is_worth_a_glance = layout.width <= max(_WIDEST_ALWAYS_GLANCED_AT, 2 * len(labels.unique()))
+    if row.reading == default and known is None and is_worth_a_glance:
+        row = best(_GLANCE_IMAGES, STEPS)
+    if row.reading != default and known is not layout:
+        row = best(len(labels), STEPS)
+    if row.reading != default:
+        raise DawaError(_contradiction(defense, row))
 
 
-def _is_idle(proposal: OutputsProposal) -> bool:
-    """Its rejects seldom win. They only come second, as some do if the lower scores are noise."""
-    rejects = proposal.layout.rejects
-    caught = sum(row[output] for row in proposal.attacked for output in rejects) / proposal.images
-    return bool(rejects) and caught < _SELDOM and not proposal.is_clear
-
-
-def _contradiction(defense: Defense, proposal: OutputsProposal) -> str:
-    default, layout = defense.layout, proposal.layout
-    classes = f", with {layout.num_classes} classes" * (layout.num_classes != default.num_classes)
-    remedy = "Give" if proposal.is_clear else "More images would settle it. The likeliest is"
+def _contradiction(defense: Defense, row: Row) -> str:
+    default, layout = defense.layout, row.layout
+    sentences = [shift_in_words(row)] if row.reading.shift else []
+    if layout == default:
+        return f"The images contradict their labels on {defense.name}. {sentences[0]}"
+    count = default.num_classes
+    meaning = f"in which output y+{count} means class y" if default.has_sink else "each as a class"
+    if row.is_shown:
+        classes = "" if layout.num_classes == count else f", with {layout.num_classes} classes"
+        remedy = f"Give outputs={layout.as_python()} or --outputs {layout}{classes}."
+        sentences += [remedy, evidence_for(row)]
+    else:
+        sentences += [
+            "They are too few to show what each means. Say so with outputs= or --outputs."
+        ]
     return (
         f"The images contradict the default reading of the {default.width} outputs of "
-        f"{defense.name}, {_in_words(default)}. {remedy} outputs={layout.as_python()} "
-        f"or --outputs {layout}{classes}. {proposal.evidence} "
+        f"{defense.name}, {meaning}. {' '.join(sentences)} "
         "A layout that you give is never questioned."
     )
-
-
-def _in_words(default: Layout) -> str:
-    count = default.num_classes
-    return f"in which output y+{count} means class y" if default.has_sink else "each as a class"

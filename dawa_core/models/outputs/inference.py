@@ -11,10 +11,11 @@ from dawa_core.core.calling import Forward, SafeCall, as_module
 from dawa_core.core.defense import Defense
 from dawa_core.core.layout import REJECT, Layout
 from dawa_core.core.tensors import as_batch, as_labels, check_range
-from dawa_core.models.outputs.probe import Probe, probe_outputs
-from dawa_core.models.outputs.weighing import best_layout, is_clear
+from dawa_core.data.matching import SHIFT_REMEDIES
+from dawa_core.models.outputs.readings import Reading, usual_readings
+from dawa_core.models.outputs.responses import respond
+from dawa_core.models.outputs.table import LEAST_IMAGES, Row, weigh
 from dawa_core.support.batching import chunk_size
-from dawa_core.support.devices import cpu_by_default
 from dawa_core.support.errors import DawaError
 from dawa_core.support.hashes import seeded_generator
 from dawa_core.support.random_streams import RandomStream
@@ -65,8 +66,12 @@ def infer_outputs(
     width = _count_outputs(module, batch[:1])
     if num_classes is not None and not 2 <= num_classes <= width:
         raise DawaError(f"num_classes must be from 2 to the {width} outputs, not {num_classes}.")
-    chosen = sample(batch.__getitem__, as_labels(labels, len(batch), num_classes or width))
-    return propose(probe_outputs(Defense(module, width), *chosen), num_classes)
+    labels = as_labels(labels, len(batch), num_classes or width)
+    responses = respond(Defense(module, width), *sample(batch.__getitem__, labels))
+    best = weigh(responses, usual_readings(labels.cpu(), width, num_classes), num_classes).best
+    if best.reading.shift:
+        raise DawaError(shift_in_words(best))
+    return propose(best)
 
 
 def sample(images_at: ImagesAt, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,32 +82,46 @@ def sample(images_at: ImagesAt, labels: Tensor) -> tuple[Tensor, Tensor]:
     return images_at(rows), labels[rows]
 
 
-def propose(probe: Probe, num_classes: int | None) -> OutputsProposal:
-    with cpu_by_default():
-        layout = best_layout(probe, num_classes)
-        prediction = layout.predict(probe.clean)
-        return OutputsProposal(
-            outputs=list(layout.outputs),
-            is_clear=is_clear(probe, layout),
-            evidence=_evidence(probe, layout),
-            images=len(prediction),
-            clean_accuracy=int((prediction == probe.labels).sum()) / len(prediction),
-            clean_rejection_rate=int((prediction == REJECT).sum()) / len(prediction),
-            clean=probe.count(probe.winner, layout.num_classes).tolist(),
-            attacked=probe.count(probe.attacked.argmax(1), layout.num_classes).tolist(),
+def propose(row: Row) -> OutputsProposal:
+    responses, images = row.responses, len(row.labels)
+
+    def by_class(outputs: Tensor) -> list[list[int]]:
+        # Classes with no images share one row, or 21,000 of them would fill the memory.
+        rows = dict(
+            zip(row.labels.unique().tolist(), responses.count(outputs).tolist(), strict=True)
         )
+        empty = [0] * responses.width
+        return [rows.get(label, empty) for label in range(row.layout.num_classes)]
+
+    return OutputsProposal(
+        outputs=list(row.layout.outputs),
+        is_clear=images >= LEAST_IMAGES and row.is_shown,
+        evidence=evidence_for(row),
+        images=images,
+        clean_accuracy=row.accuracy,
+        clean_rejection_rate=int((row.predictions == REJECT).sum()) / images,
+        clean=by_class(responses.winner),
+        attacked=by_class(responses.attacked.argmax(1)),
+    )
 
 
-def _evidence(probe: Probe, layout: Layout) -> str:
-    right = layout.predict(probe.clean) == probe.labels
-    sentence = f"Read this way, {int(right.sum())} of {len(right)} images are right"
-    if not layout.has_sink:
+def evidence_for(row: Row) -> str:
+    sentence = f"Read this way, {row.score} images are right"
+    if not row.layout.has_sink:
         return f"{sentence}, and no output acts as a dummy or a reject."
-    safe = layout.safe(probe.labels).gather(1, probe.challengers.T).any(1)
-    kinds = ["another of the same class"] * layout.has_dummies + ["a reject"] * bool(layout.rejects)
+    kinds = {"another of the same class": row.layout.has_dummies, "a reject": row.layout.rejects}
     return (
-        f"{sentence}, and on {int((right & safe).sum())} of those the output that is next to win "
-        f"is {' or '.join(kinds)}."
+        f"{sentence}, and on {int(row.is_caught.sum())} of those the output that is next to win "
+        f"is {' or '.join(kind for kind in kinds if kinds[kind])}."
+    )
+
+
+def shift_in_words(row: Row) -> str:
+    shift, as_given = row.reading.shift, Row(Reading(row.layout), row.responses)
+    cause = "count from 1" if shift < 0 else "leave out a first class, such as a background"
+    return (
+        f"The labels seem to {cause}: {row.score} images are right that way, "
+        f"and {as_given.right} as they are. To read them so, {SHIFT_REMEDIES[shift]}."
     )
 
 

@@ -1,4 +1,4 @@
-"""A short attack that needs no layout: it pushes each image until another output wins."""
+"""A model's logits on labelled images, clean and after a short attack that needs no layout."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +20,7 @@ _OVERSHOOT = 1.2
 
 
 @dataclass(frozen=True)
-class Probe:
+class Responses:
     """One row for each image, on the CPU."""
 
     labels: Tensor
@@ -28,6 +28,14 @@ class Probe:
     """The logits."""
     attacked: Tensor
     """The logits where another output first won, or where the attack ended."""
+
+    @classmethod
+    def of(cls, labels: Tensor, clean: Tensor, attacked: Tensor | None = None) -> "Responses":
+        both = clean, clean if attacked is None else attacked
+        clean, attacked = (each.cpu().float().nan_to_num(0, 0) for each in both)
+        # Masked outputs are often -inf, which would drown every correlation.
+        lowest = clean.masked_fill(clean == torch.finfo(clean.dtype).min, 0).min()
+        return cls(labels.cpu(), clean.clamp(min=lowest), attacked)
 
     @property
     def width(self) -> int:
@@ -39,44 +47,55 @@ class Probe:
 
     @cached_property
     def challengers(self) -> Tensor:
-        """Two rows: the strongest output beside the clean winner, when clean and when attacked."""
-        both = (self.clean, self.attacked)
-        return torch.stack([z.scatter(1, self.winner[:, None], -torch.inf).argmax(1) for z in both])
+        """Two rows: the strongest output beside the clean winner, when clean and when attacked.
 
-    @cached_property
-    def deviations(self) -> Tensor:
-        """The clean logits, less each image's mean and each output's."""
-        centred = self.clean.double() - self.clean.double().mean(1, keepdim=True)
-        return (centred - centred.mean(0)).float()
+        Where all the others tie, as in a one-hot answer, there is none, and this is the winner.
+        """
+        rows = []
+        for logits in (self.clean, self.attacked):
+            strength, output = logits.scatter(1, self.winner[:, None], -torch.inf).max(1)
+            rows.append(output.where(strength > logits.amin(1), self.winner))
+        return torch.stack(rows)
 
     @cached_property
     def profiles(self) -> Tensor:
-        """A column for each output. The product of two is their correlation over the images."""
-        return F.normalize(self.deviations.double(), dim=0).float()
+        """A column for each output. The product of two is their correlation within classes.
 
-    def covers(self, num_classes: int) -> bool:
-        """Whether most of that many classes have images."""
-        return len(self.labels.unique()) > 0.75 * num_classes
+        Across classes, look-alikes correlate as a class and its dummy do.
+        """
+        centred = self.clean.double() - self.clean.double().mean(1, keepdim=True)
+        centred = centred - centred.mean(0)
+        _, rows, counts = self.labels.unique(return_inverse=True, return_counts=True)
+        sums = centred.new_zeros(len(counts), self.width).index_add(0, rows, centred)
+        # With the 1, the only image of a class still counts.
+        return F.normalize(centred - (sums / (counts[:, None] + 1))[rows], dim=0).float()
 
-    def select(self, rows: Tensor) -> "Probe":
-        return Probe(self.labels[rows], self.clean[rows], self.attacked[rows])
+    def count(self, outputs: Tensor) -> Tensor:
+        """How many images of each class (a row) have each output (a column) in `outputs`.
 
-    def count(self, outputs: Tensor, num_classes: int) -> Tensor:
-        """How many images of each class (a row) have each output (a column) in `outputs`."""
-        cells = (self.labels * self.width + outputs).flatten()
-        return cells.bincount(minlength=num_classes * self.width).view(num_classes, self.width)
+        Only classes with images have a row, so that it is never larger than the logits.
+        """
+        present, rows = self.labels.unique(return_inverse=True)
+        cells = (rows * self.width + outputs).bincount(minlength=len(present) * self.width)
+        return cells.view(len(present), self.width)
+
+    @cached_property
+    def takeover_shares(self) -> Tensor:
+        """As `count`, how often each output wins or is next to: when clean, and when attacked."""
+        wins = self.count(self.winner)
+        both = [(wins + self.count(row)).float() for row in self.challengers]
+        return torch.stack(both) / wins.sum(1, keepdim=True)
 
 
-def probe_outputs(defense: Defense, images: Tensor, labels: Tensor, steps: int = STEPS) -> Probe:
+def respond(defense: Defense, images: Tensor, labels: Tensor, steps: int = STEPS) -> Responses:
+    """The attack pushes each image until another output wins."""
     draws = RandomStream("outputs")
     with torch.inference_mode(False), torch.enable_grad(), reproducible(defense.device):
         parts = Batcher(images, defense.device).map(
             lambda rows: _push(defense, images[rows].float().clone(), steps, draws), len(images)
         )
-        clean, attacked = torch.cat(parts, 1).cpu().nan_to_num(0, 0)
-    # Masked outputs are often -inf, which would drown every correlation.
-    lowest = clean.masked_fill(clean == torch.finfo(clean.dtype).min, 0).min()
-    return Probe(labels.cpu(), clean.clamp(min=lowest), attacked)
+        clean, attacked = torch.cat(parts, 1)
+    return Responses.of(labels, clean, attacked)
 
 
 def _push(defense: Defense, images: Tensor, steps: int, draws: RandomStream) -> Tensor:
