@@ -172,5 +172,5 @@ def _may_be_adapted(search: Search) -> bool:
 
 
 def _guesses(search: Search) -> bool:
-    row = search.table and search.table.best
+    row = search.table.best if search.table else None
     return row is not None and row.guesses and len(row.labels) >= ENOUGH_IMAGES
