@@ -171,8 +171,7 @@ def test_own_checkpoint_and_phone_photo_then_broken_files(visit, gallery, tmp_pa
     page = visit("defenses")
     page.locator(".st-key-weights input").set_input_files(checkpoint)
     expect(page.locator(".banner")).to_contain_text("20 classes")  # Nothing shows a dummy.
-    page.get_by_role("combobox", name="Classes").click()
-    page.get_by_role("option", name="cifar10", exact=True).click()
+    choose(page, "Classes", "cifar10")
     expect(page.locator(".banner")).to_contain_text("10 classes and their dummies")
     press(page, "Use this model")
     with page.expect_download() as saved:
