@@ -75,6 +75,7 @@ def test_the_model_and_the_random_state_are_left_alone():
         (IMAGES * 255, LABELS, None, "Divide them by 255"),
         (IMAGES, LABELS + 1, None, r"in 0\.\.5"),
         (IMAGES, LABELS, 7, "from 2 to the 6 outputs"),
+        (IMAGES[:2], LABELS[:2], 4, "need images of each class"),
         (IMAGES[:, :1], LABELS, None, "fails on 1 x 8 x 8"),
     ],
 )

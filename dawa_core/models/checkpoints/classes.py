@@ -47,9 +47,7 @@ class Meaning:
         elif layout.has_dummies and evidence.known is None and table.best.has_few_classes:
             doubt = f"If its dummies are classes that the set lacks, give --classes {layout.width}."
         elif not (doubt := self._close(with_these_names=False)):
-            reason = evidence.reason.removesuffix(".") + (
-                " from 1" if self.reading.shift < 0 else ""
-            )
+            reason = evidence.reason.removesuffix(".")
             return Setting(value, f"{reason}; it gets {table.best.score} right.")
         return Setting(value, doubt, needs_confirmation=True)
 
@@ -59,7 +57,7 @@ class Meaning:
         value, count, block = str(layout), layout.num_classes, layout.outputs[: layout.num_classes]
         if isinstance(self._evidence.known, Layout):
             return Setting(value, "The file states it.")
-        if self._names is None:
+        if self._names is None and is_default(layout):
             return None
         if table and table.best.layout != layout:
             doubt = (
@@ -74,15 +72,11 @@ class Meaning:
             dummies = f"Outputs {count}..{layout.width - 1} are taken for the classes' dummies."
             return Setting(value, dummies + shown) if layout.has_dummies else None
         if len(layout.rejects) == layout.width - count == 1:
-            doubt = (
-                f"With {count} classes, output {layout.rejects[0]} is taken to reject the input."
-            )
+            doubt = f"With {count} classes, output {layout.rejects[0]} is taken for a reject."
         elif self.reading.is_fitted or layout.outputs not in (block, block * 2):
             doubt = f"The images of {data} show other outputs than the usual ones."
         else:
-            return Setting(
-                value, f"They are in the order in which ImageFolder sorts {data}.{shown}"
-            )
+            return Setting(value, f"Its classes are in ImageFolder's order for {data}.{shown}")
         return Setting(value, doubt + shown, needs_confirmation=True)
 
     def _close(self, with_these_names: bool) -> str:

@@ -61,9 +61,7 @@ def _contradiction(defense: Defense, row: Row) -> str:
         remedy = f"Give outputs={layout.as_python()} or --outputs {layout}{classes}."
         sentences += [remedy, evidence_for(row)]
     else:
-        sentences += [
-            "They are too few to show what each means. Say so with outputs= or --outputs."
-        ]
+        sentences += ["They do not show what each means: give that with outputs= or --outputs."]
     return (
         f"The images contradict the default reading of the {default.width} outputs of "
         f"{defense.name}, {meaning}. {' '.join(sentences)} "

@@ -87,10 +87,8 @@ def propose(row: Row) -> OutputsProposal:
 
     def by_class(outputs: Tensor) -> list[list[int]]:
         # Classes with no images share one row, or 21,000 of them would fill the memory.
-        rows = dict(
-            zip(row.labels.unique().tolist(), responses.count(outputs).tolist(), strict=True)
-        )
-        empty = [0] * responses.width
+        counts, empty = responses.count(outputs).tolist(), [0] * responses.width
+        rows = dict(zip(row.labels.unique().tolist(), counts, strict=True))
         return [rows.get(label, empty) for label in range(row.layout.num_classes)]
 
     return OutputsProposal(

@@ -54,7 +54,7 @@ def fitted_readings(responses: Responses, usual: list[Reading], count: int | Non
         for each in dict.fromkeys([count] if count else [width, width // 2, width - 1, needed])
         # The outputs of classes that the images lack would be fitted at random. This also keeps
         # every table about as small as the logits.
-        if each >= needed and (present > 0.75 * each or not usual)
+        if each >= needed and present > 0.75 * each
         for layout in _fitted_layouts(responses, labels, each)
         if count or len(layout.rejects) < 2  # Together, absent classes take over from all others.
     ]

@@ -9,6 +9,7 @@ from torch import Tensor
 from dawa_core.core.layout import REJECT, Layout
 from dawa_core.models.outputs.readings import Known, Reading, fitted_readings
 from dawa_core.models.outputs.responses import Responses
+from dawa_core.support.errors import DawaError
 
 LEAST_IMAGES = 10
 _BY_CHANCE = 1e-3
@@ -178,6 +179,8 @@ def weigh(responses: Responses, readings: list[Reading], known: Known, fits: boo
     if fits and not isinstance(known, Layout):
         readings = readings + fitted_readings(responses, readings, known)
     rows = [Row(reading, responses, is_sink_certain=known is not None) for reading in readings]
+    if not rows:
+        raise DawaError(f"{responses.width} outputs for {known} classes need images of each class.")
     if known is None:
         # Outputs that no image needs are classes that the set lacks, unless they show otherwise.
         rows = [row for row in rows if not row.layout.has_sink or row.shows_sink]
