@@ -108,7 +108,8 @@ def test_a_public_url_admits_its_own_pages_and_no_others(monkeypatch, typed):
         ["--private"],
     ],
 )
-def test_an_address_that_cannot_work_is_refused_at_once(arguments):
+def test_an_address_that_cannot_work_is_refused_at_once(monkeypatch, arguments):
+    monkeypatch.setattr("dawa_core.cli.app.quit_on_ctrl_c", lambda: None)
     with pytest.raises(DawaError, match=r"Cannot use the address|needs --public-url"):
         commands_with("app")(["app", *arguments], standalone_mode=False)
 
