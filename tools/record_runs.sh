@@ -26,6 +26,7 @@ record cifar10-audit cifar10/{mart,consistency}+ducat --attacks audit
 record cifar100-audit cifar100/{mart,consistency}+ducat cifar100/pgd-at --attacks audit
 record cifar10-pgd-at+reject cifar10/pgd-at+reject --attacks pgd,dawa
 record cifar10-reject-audit cifar10/pgd-at+reject --attacks audit
+record cifar10-reject-autoattack cifar10/pgd-at+reject --attacks autoattack
 record cifar10-undefended cifar10/undefended --attacks pgd,dawa,audit
 record cifar100-self-ensemble cifar100/self-ensemble --attacks pgd,dawa,audit
 record sweep-c cifar10/{pgd-at,mart,consistency}+ducat --attacks dawa --c 0.1,0.5,1,4,10,100
