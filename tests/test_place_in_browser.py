@@ -114,6 +114,12 @@ def test_on_a_phone_step_stays_put_with_the_plots_in_sight(visit):
     assert clipped(page) == []
 
 
+def test_the_plots_axis_is_in_sight_on_a_small_laptop_with_a_disguise(visit):
+    page = visit("?steps=2&disguise=rounding&opened=True", width=1280, height=720)
+    plotted(page, 3)
+    expect(page.locator(".plots .legend")).to_be_in_viewport(ratio=1)
+
+
 def test_a_slow_change_fades_the_old_result_and_says_that_it_is_loading(visit):
     page, armed, stalled = visit("?steps=1"), [], []
 

@@ -8,6 +8,8 @@
 const FRAME_MS = 70;
 const PLAY_AHEAD = 20;
 const EVERYTHING = 1e6;
+const TAP_PIXELS = 8;
+const ZOOM_KEYS = { "+": "zoomIn", "=": "zoomIn", "-": "zoomOut", "−": "zoomOut" };
 
 function drawBars(box, frame, frames) {
   // Only differences between logits matter, so bars grow from the run's lowest, not from zero.
@@ -37,15 +39,50 @@ class Player {
     for (const [action, button] of Object.entries(this.buttons)) button.onclick = () => this.press(action);
     const { slider, chart, plot } = this.parts;
     slider.oninput = () => this.scrubTo(Number(slider.value));
-    chart.onpointerdown = (event) => {
-      chart.setPointerCapture(event.pointerId);
-      this.scrubTo(this.iterationAt(event));
-    };
-    chart.onpointermove = (event) => chart.hasPointerCapture(event.pointerId) && this.scrubTo(this.iterationAt(event));
+    this.followDrags(chart);
+    this.followKeys();
+    this.followRoom();
     followWidth(chart, plot);
     this.parts.save.replaceChildren(saveButtons("attack", () => plotsForPrint(this), () => plotRows(this)));
     this.parts.saveBars.replaceChildren(saveButtons("logits", () => barsForPrint(this), () => barRows(this)));
     new ResizeObserver(() => this.setup && chart.clientWidth && this.draw()).observe(chart);
+  }
+
+  // A finger may be scrolling the page, so it counts once it moves sideways, or lifts in a tap.
+  followDrags(chart) {
+    let touchedAt = null;
+    chart.onpointerdown = (event) => {
+      chart.setPointerCapture(event.pointerId);
+      touchedAt = event.pointerType === "mouse" ? null : event;
+      if (!touchedAt) this.scrubTo(this.iterationAt(event));
+    };
+    chart.onpointermove = (event) => {
+      if (!chart.hasPointerCapture(event.pointerId)) return;
+      const [across, down] = ["screenX", "screenY"].map((axis) => Math.abs(event[axis] - touchedAt?.[axis]));
+      if (across > Math.max(down, TAP_PIXELS)) touchedAt = null;
+      if (!touchedAt) this.scrubTo(this.iterationAt(event));
+    };
+    // When the browser takes a touch for scrolling, it cancels it, and this never comes.
+    chart.onpointerup = (event) => touchedAt && this.scrubTo(this.iterationAt(event));
+  }
+
+  followKeys() {
+    const zoom = (event) => {
+      if (!this.root.isConnected) return removeEventListener("keydown", zoom);
+      const isForUs = !event.target.matches("input:not([type=range]), textarea, select") && this.root.offsetParent;
+      if (isForUs && ZOOM_KEYS[event.key] && !(event.ctrlKey || event.metaKey || event.altKey)) this.press(ZOOM_KEYS[event.key]);
+    };
+    addEventListener("keydown", zoom);
+  }
+
+  // The plots fill the window below whatever stands above the player, which comes and goes.
+  followRoom() {
+    const page = this.root.closest(".site, [data-testid=stMainBlockContainer]");
+    const measure = () => {
+      const above = this.root.getBoundingClientRect().top - page.getBoundingClientRect().top;
+      this.root.style.setProperty("--above", `${above}px`);
+    };
+    if (page) new ResizeObserver(() => requestAnimationFrame(measure)).observe(page);
   }
 
   // Frames

@@ -3,11 +3,18 @@
 // On the page, the readouts name the curves. On paper, a legend and the axes must.
 function plotsForPrint(player) {
   const { data, layout } = JSON.parse(JSON.stringify({ data: player.parts.plot.data, layout: player.parts.plot.layout }));
-  const { names, axes, frame } = player.setup.print;
+  const { names, axes, frame, success } = player.setup.print;
   for (const [axis, text] of Object.entries(axes)) layout[axis].title = { text };
   // A column has room for fewer ticks, and none for 0 beside "clean".
   const fits = (_, n, ticks) => n === 0 || (n > 1 && (ticks.length < 8 || n % 2));
   for (const name of ["tickvals", "ticktext"]) layout.xaxis[name] = layout.xaxis[name].filter(fits);
+  // On the page, this mark lies over the plot and is no part of it.
+  if (!player.parts.success.hidden) {
+    const x = player.success.iteration;
+    const xanchor = player.parts.success.matches(".flipped") ? "right" : "left";
+    layout.shapes.push({ ...success.line, x0: x, x1: x });
+    layout.annotations = [{ ...success.tag, x, xanchor }];
+  }
   const named = data.map((trace) => ({ ...trace, name: names[trace.name], showlegend: trace.name in names }));
   return { data: named, layout: { ...layout, ...frame } };
 }

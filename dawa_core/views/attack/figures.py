@@ -13,6 +13,8 @@ from dawa_core.views.templating import tone
 
 _ALPHA, _SHARE = style.SERIES[0], style.SERIES[1]
 _MOST_CLASSES, _CLASSES_OF_MANY, _BARS_IN_A_ROW = 10, 8, 3
+_TOP = 0.935
+"""Of the plots, as a share of the height. The readouts stand above."""
 
 
 def attack_figure(threat: Threat, steps: int, has_sink: bool) -> go.Figure:
@@ -42,7 +44,7 @@ def attack_figure(threat: Threat, steps: int, has_sink: bool) -> go.Figure:
         showlegend=False,
         margin={"l": 44, "r": 46, "t": 0, "b": 26},
         xaxis={"anchor": "y5", "range": [-1, steps], "zeroline": False, "automargin": False},
-        yaxis={"domain": [0.555 if has_sink else 0.42, 0.935], "automargin": False, "nticks": 6},
+        yaxis={"domain": [0.555 if has_sink else 0.42, _TOP], "automargin": False, "nticks": 6},
         yaxis2={
             "domain": [0.33, 0.47 if has_sink else 0.335],
             "range": [-0.12, 1.12],
@@ -80,6 +82,12 @@ def print_labels(threat: Threat, words: Vocabulary) -> dict[str, Any]:
     return {
         "names": names | {"at_bound": "pixels at ε"},
         "axes": {"xaxis": "iteration", "yaxis": "logit", "yaxis2": "α", "yaxis3": distance},
+        "success": {
+            "line": {"type": "line", "yref": "paper", "y0": 0, "y1": _TOP}
+            | {"line": {"color": style.BROKEN, "width": 2, "dash": "dot"}},
+            "tag": style.label(0, _TOP, "first success", "white", bgcolor=style.BROKEN)
+            | {"yref": "paper", "yanchor": "top"},
+        },
         "frame": {
             "height": 460,
             "showlegend": True,
