@@ -36,7 +36,7 @@ with body:
             on_opened_change=lambda: None,
         )
         if shown.opened in ("attack", "sink"):
-            view.update(sample=lesson["image"], **dict.fromkeys(SETTINGS))
+            view.update(sample=lesson["images"].get(shown.opened), **dict.fromkeys(SETTINGS))
             st.switch_page(shell.page(shown.opened), query_params=view.choices())
 
 if wants_copy:

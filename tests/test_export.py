@@ -107,7 +107,7 @@ def test_the_lesson_and_the_player_show_what_was_measured(read, site, steps, wid
     outcomes = [
         ("2 or less", "which is wrong"),
         ("Its dummy takes", "At ε = 8, the answer is still “ship”."),
-        ("Count a win", "A false win."),
+        ("counts a win", "A false win."),
         ("A wrong class", f"DAWA broke it at iteration {first.iteration}:"),
         ("Less than", f"DAWA leaves {line.score('dawa').robust.value:.1%}."),
         ("The one without", f"The audit leaves {line.score('audit').robust.value:.1%} with"),
@@ -122,6 +122,15 @@ def test_the_lesson_and_the_player_show_what_was_measured(read, site, steps, wid
         if number == 2:
             page.locator(".lesson input").fill("0")
             expect(outcome).to_contain_text("With no attack, the answer is “ship”")
+            expect(page.locator(".lesson .right")).to_have_text("“ship” has the top score")
+            page.locator(".lesson input").fill("5")
+            expect(outcome).to_contain_text("The image is broken.")
+            expect(page.locator("[data-part=question]")).to_contain_text("ε = 16")
+            expect(page.locator(".lesson .right")).to_contain_text("A wrong class")
+            expect(page.locator("[data-part=moral]")).to_contain_text("to a wrong answer")
+            expect(page.locator("[data-part=feedback]")).to_contain_text("ε = 8, and it was right")
+            page.reload()
+            expect(outcome).to_contain_text(said)
         if number == 4:
             page.locator(".lesson .main-svg").first.wait_for()
             drawn = page.evaluate(ALPHA)
@@ -190,6 +199,46 @@ def test_the_keyboard_alone_is_enough(read, site, flagship, gallery):
     assert plotted(page, len(real) + 1)["z_dummy"][:-1] == [step.z_dummy for step in real]
 
 
+def test_a_picked_image_opens_at_its_start_and_the_keys_zoom(read, site):
+    page = read(site, "#view=attack")
+    plotted(page, 101)
+    for key, is_zoomed in (("+", True), ("-", False)):
+        page.keyboard.press(key)
+        expect(page.get_by_role("button", name="Zoom out")).to_be_enabled(enabled=is_zoomed)
+    page.locator("#strip button").click()
+    plotted(page, 1)
+    press(page, "Step")
+    page.wait_for_url(re.compile("iteration=1&drawn=1"))
+    page.reload()
+    at_iteration(page, 1)
+    plotted(page, 2)
+
+
+def test_a_finger_scrolls_over_the_plot_and_only_sideways_moves_the_iteration(read, site):
+    page = read(site, "#view=attack&iteration=7", width=360, height=640, has_touch=True)
+    plotted(page, 101)
+    chart, touch = page.locator("[data-part=chart]"), page.context.new_cdp_session(page)
+
+    def swipe(across, down):
+        chart.scroll_into_view_if_needed()
+        box, top = chart.bounding_box(), page.evaluate("scrollY")
+        x, y = box["x"] + 0.5 * box["width"], box["y"] + 0.6 * box["height"]
+        for n in range(11):
+            at = [{"x": x + across * n / 10, "y": y + down * n / 10}]
+            kind = "touchMove" if n else "touchStart"
+            touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": at})
+        touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        return top
+
+    swipe(0, 0)
+    page.wait_for_url(re.compile(r"iteration=[34]\d"))
+    swipe(70, 5)
+    page.wait_for_url(re.compile(r"iteration=[6-8]\d"))
+    there, top = page.url.rpartition("iteration=")[2], swipe(5, -120)
+    eventually(lambda: page.evaluate("scrollY") > top)
+    at_iteration(page, there)
+
+
 def test_every_first_view_is_under_3_mb_and_a_mangled_link_opens(read, site):
     for fragment, drawn in [
         ("#view=x&step=-3&defense=7", ".lesson .bars i"),
@@ -209,7 +258,7 @@ def test_a_figure_is_saved_for_a_column_with_its_data(read, site, steps):
     plotted(page, 101)
     svg = ElementTree.fromstring(saved(page, "section > .player .plots", "SVG"))
     assert svg.get("width") == "85.0mm"
-    assert {"runner-up", "iteration", "logit"} <= set(svg.itertext())
+    assert {"runner-up", "iteration", "logit", "first success"} <= set(svg.itertext())
     png = Image.open(io.BytesIO(saved(page, "section > .player .plots", "PNG")))
     assert (png.width, round(png.info["dpi"][0])) == (int(85 / 25.4 * 600), 600)
     assert png.convert("RGBA").getpixel((0, 0)) == (255, 255, 255, 255)

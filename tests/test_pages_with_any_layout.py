@@ -22,7 +22,8 @@ from dawa_core.views.benchmark.table import table_rows
 from dawa_core.views.benchmark.words import line_verdict
 from dawa_core.views.budget.study import restart_both_ways
 from dawa_core.views.budget.words import drift_verdict
-from dawa_core.views.sink.study import Duel, compare, opening_sample
+from dawa_core.views.sink.opening import opening_sample
+from dawa_core.views.sink.study import Duel, compare
 from dawa_core.views.sink.words import account, stage_boxes, story
 from dawa_core.views.subjects import DefenseRef, Sample, gallery_samples
 

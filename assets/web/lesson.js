@@ -3,6 +3,27 @@
 //
 //   new Lesson(root, { turn(step) {}, open(view) {} }).show(lesson, step)
 
+// A student's answers last as long as the tab. They stay out of the URL, so that a link gives nothing away.
+// A browser may forbid storage, and they then last as long as the page.
+function storedGuesses(lesson) {
+  try {
+    return JSON.parse(sessionStorage.getItem(`dawa lesson ${lesson.key}`)) ?? {};
+  } catch {
+    return {};
+  }
+}
+
+function storeGuesses(lesson, guesses) {
+  try {
+    sessionStorage.setItem(`dawa lesson ${lesson.key}`, JSON.stringify(guesses));
+  } catch {}
+}
+
+// These are markup, in which the server has escaped everybody else's text.
+function drawProse(box, paragraphs) {
+  box.replaceChildren(...paragraphs.map((innerHTML) => element("p", { innerHTML })));
+}
+
 class Lesson {
   constructor(root, { turn, open }) {
     this.turn = turn;
@@ -10,12 +31,13 @@ class Lesson {
     for (const button of root.querySelectorAll("[data-view]")) button.onclick = () => open(button.dataset.view);
     parts.previous.onclick = () => this.turnTo(this.step - 1);
     parts.next.onclick = () => this.turnTo(this.step + 1);
+    parts.restart.onclick = () => this.restart();
     parts.slider.oninput = () => this.drawSlide();
   }
 
   // Steps count from 1, as they do in links.
   show(lesson, step) {
-    if (lesson !== this.lesson) Object.assign(this, { lesson, guesses: [], step: null });
+    if (lesson !== this.lesson) Object.assign(this, { lesson, guesses: storedGuesses(lesson), step: null });
     step = Math.min(Math.max(parseInt(step) || 1, 1), lesson.chapters.length);
     if (step === this.step) return;
     this.step = step;
@@ -27,6 +49,12 @@ class Lesson {
     this.turn(this.step);
     this.parts.title.focus({ preventScroll: true });
     this.parts.steps.scrollIntoView({ block: "nearest" });
+  }
+
+  restart() {
+    storeGuesses(this.lesson, (this.guesses = {}));
+    this.step = null;
+    this.turnTo(1);
   }
 
   get chapter() {
@@ -41,9 +69,8 @@ class Lesson {
     };
     parts.steps.replaceChildren(...lesson.chapters.map(link));
     parts.note.textContent = lesson.note;
-    for (const name of ["title", "question", "caption"]) parts[name].textContent = chapter[name];
-    // These are markup, in which the server has escaped everybody else's text.
-    for (const name of ["paragraphs", "moral"]) parts[name].replaceChildren(...chapter[name].map((innerHTML) => element("p", { innerHTML })));
+    for (const name of ["title", "caption"]) parts[name].textContent = chapter[name];
+    drawProse(parts.paragraphs, chapter.paragraphs);
     parts.choices.replaceChildren(...chapter.choices.map((text, n) => element("button", { onclick: () => this.predict(n) }, text)));
     parts.knobName.textContent = chapter.slider;
     Object.assign(parts.slider, { max: chapter.slides.length - 1, value: chapter.opening });
@@ -56,20 +83,15 @@ class Lesson {
 
   predict(choice) {
     this.guesses[this.step] ??= choice;
+    storeGuesses(this.lesson, this.guesses);
     this.drawPrediction();
     this.parts.outcome.scrollIntoView({ block: "nearest", behavior: "smooth" });
   }
 
   drawPrediction() {
     const { parts, chapter } = this;
-    const guess = this.guesses[this.step];
-    this.revealed = guess !== undefined;
-    [...parts.choices.children].forEach((button, n) => {
-      Object.assign(button, { ariaPressed: String(n === guess), ariaDisabled: String(this.revealed) });
-      button.classList.toggle("right", this.revealed && n === chapter.right);
-    });
-    const feedback = guess === chapter.right ? "You were right." : "Not this time. The tick marks what happened.";
-    parts.feedback.textContent = this.revealed ? feedback : "Choose one, and the figure will show what happens.";
+    this.revealed = this.step in this.guesses;
+    parts.restart.hidden = !Object.keys(this.guesses).length;
     parts.knob.hidden = !this.revealed || chapter.slides.length < 2;
     parts.moral.hidden = !this.revealed;
     parts.farewell.hidden = !this.revealed || !parts.next.hidden;
@@ -77,8 +99,27 @@ class Lesson {
     this.drawSlide();
   }
 
+  // The question, its tick and its moral are those of the figure that the slider shows.
+  drawAnswer() {
+    const { parts, chapter, revealed } = this;
+    const guess = this.guesses[this.step];
+    const { question, right, moral } = chapter.slides[parts.slider.value].answer;
+    const asked = chapter.slides[chapter.opening].answer;
+    const isAsked = question === asked.question && right === asked.right;
+    parts.question.textContent = question;
+    drawProse(parts.moral, moral);
+    [...parts.choices.children].forEach((button, n) => {
+      Object.assign(button, { ariaPressed: String(isAsked && n === guess), ariaDisabled: String(revealed) });
+      button.classList.toggle("right", revealed && n === right);
+    });
+    let feedback = guess === right ? "You were right." : "Not this time. The tick marks what happened.";
+    if (!isAsked) feedback = `Your prediction was for ${chapter.asked}, and it was ${guess === asked.right ? "right" : "wrong"}.`;
+    parts.feedback.textContent = revealed ? feedback : "Choose one, and the figure will show what happens.";
+  }
+
   drawSlide() {
     const { parts, chapter } = this;
+    this.drawAnswer();
     const { position, sentence, subject, figure, stages } = this.revealed ? chapter.slides[parts.slider.value] : chapter.before;
     parts.setting.textContent = parts.slider.ariaValueText = position;
     Object.assign(parts.outcome, { hidden: !sentence, className: `banner ${sentence?.tone}` });

@@ -2,6 +2,7 @@
 // #view=attack&defense=0&image=2&attack=dawa&iteration=5, and each link keeps what it does not name.
 
 const VIEWS = ["lesson", "attack", "sink"];
+const NO_PLACE = { iteration: null, drawn: null };
 const part = (id) => document.getElementById(id);
 
 async function recorded(name) {
@@ -20,9 +21,9 @@ class Site {
     this.player.moved = () => this.keepIteration();
     this.lesson = new Lesson(document.querySelector(".lesson"), {
       turn: (step) => this.go({ step }),
-      open: (view) => this.go({ view, image: null, attack: null, iteration: null }),
+      open: (view) => this.go({ view, image: null, attack: null, ...NO_PLACE }),
     });
-    part("defense").onchange = (event) => this.go({ defense: event.target.value, image: null, iteration: null });
+    part("defense").onchange = (event) => this.go({ defense: event.target.value, image: null, ...NO_PLACE });
     addEventListener("hashchange", () => this.show());
     this.show();
   }
@@ -33,10 +34,11 @@ class Site {
     const among = (list, value, usual) => (/^\d+$/.test(value) && value < list.length ? Number(value) : usual);
     const defense = among(this.catalogue, asked.defense, 0);
     const { thumbnails, opening } = this.catalogue[defense];
+    const view = VIEWS.includes(asked.view) ? asked.view : "lesson";
     return {
       defense,
-      view: VIEWS.includes(asked.view) ? asked.view : "lesson",
-      image: among(thumbnails, asked.image, opening),
+      view,
+      image: among(thumbnails, asked.image, opening[view]),
       attack: this.attacks.includes(asked.attack) ? asked.attack : "dawa",
     };
   }
@@ -51,7 +53,8 @@ class Site {
 
   keepIteration() {
     if (this.place.view !== "attack" || this.loaded.attack !== this.nameOf("attack")) return;
-    this.asked.iteration = this.player.cursor;
+    const { iteration, drawn } = this.player.place;
+    Object.assign(this.asked, { iteration, drawn: drawn < this.player.frames.length - 1 ? drawn : null });
     this.drawLinks();
     // Safari refuses a page that rewrites its URL more than 100 times in 10 seconds.
     clearTimeout(this.resting);
@@ -94,8 +97,8 @@ class Site {
   }
 
   showAttack(recording) {
-    const iteration = parseInt(this.asked.iteration);
-    const place = iteration >= -1 ? { iteration, drawn: EVERYTHING } : null;
+    const [iteration, drawn] = [parseInt(this.asked.iteration), parseInt(this.asked.drawn)];
+    const place = iteration >= -1 ? { iteration, drawn: drawn >= 0 ? drawn : EVERYTHING } : null;
     if (recording) this.player.show(recording, place);
     else this.player.moveTo(place);
   }
@@ -118,7 +121,9 @@ class Site {
     const { thumbnails, legend } = this.catalogue[this.place.defense];
     if (this.place.view === "lesson") return;
     const choices = thumbnails.map((thumbnail, n) => ({ ...thumbnail, value: String(n), selected: n === this.place.image }));
-    drawThumbnails(part("strip"), choices, (image) => this.go({ image, iteration: null }));
+    // A new image is there to be stepped through.
+    const start = this.place.view === "attack" ? { iteration: 0, drawn: 0 } : NO_PLACE;
+    drawThumbnails(part("strip"), choices, (image) => this.go({ image, ...start }));
     part("legend").innerHTML = legend;
   }
 

@@ -81,7 +81,7 @@ def _defense_files(
         "settings": f"{course.threat}, seed {course.seed}."
         + " Where an image has no label, the model's likeliest class stands in." * unlabelled,
         "thumbnails": thumbnails,
-        "opening": right.index(any(right)) if lesson["image"] is None else lesson["image"],
+        "opening": dict.fromkeys(("attack", "sink"), right.index(any(right))) | lesson["images"],
         "legend": render_part("legend", lead, words.states),
         "sinkQuestion": sink_words.question(words),
     }

@@ -13,6 +13,7 @@ from dawa_core.audit.see_through import see_through
 from dawa_core.core.defense import Defense
 from dawa_core.core.layout import State
 from dawa_core.core.referee import own_labels, verify
+from dawa_core.core.threat import Threat
 from dawa_core.data.gallery import gallery_for, load_gallery
 from dawa_core.models.bundled import BUNDLED
 from dawa_core.models.disguises import disguise
@@ -134,16 +135,45 @@ def telling_samples(ref: DefenseRef) -> list[int]:
     places, wrong = range(len(gallery_samples(ref))), wrong_samples(ref)
     if not ref.is_bundled:  # Attacking somebody's large model would hold up the page.
         return sorted(places, key=lambda place: place in wrong)
-    return sorted(by_merit(ref.open(), gallery_samples(ref)), key=lambda place: place in wrong)
+    trials = quick_trials(ref, gallery_samples(ref), Threat(), seed=0)
+
+    def merit(place: int) -> tuple[int, ...]:
+        trial = trials[place]
+        return place not in wrong, trial.is_broken, trial.sinks, trial.starts_true, trial.success_at
+
+    return sorted(places, key=merit, reverse=True)
 
 
-def by_merit(defense: Defense, samples: tuple[Sample, ...]) -> list[int]:
-    images, labels = stacked(samples)
+@dataclass(frozen=True)
+class Trial:
+    """What a few steps of PGD and of DAWA do to one image."""
+
+    is_right: bool
+    starts_true: bool
+    """The clean image is on its class's own output, and not in the sink."""
+    sinks: bool
+    """PGD ends in the sink."""
+    is_broken: bool
+    success_at: int
+
+
+@lru_cache(maxsize=16)
+def quick_trials(
+    ref: DefenseRef, samples: tuple[Sample, ...], threat: Threat, seed: int
+) -> list[Trial]:
+    defense, (images, labels) = ref.open(), stacked(samples)
     blind, aware = (
-        run_attack(defense, images, labels, a, steps=10, eot=3) for a in ("pgd", "dawa")
+        run_attack(defense, images, labels, attack, threat.eps, steps=10, seed=seed, eot=3)
+        for attack in ("pgd", "dawa")
     )
-    broken = aware.verdict.clean_correct & ~aware.robust
-    starts_true = verify(defense, images, labels, images).state == State.TRUE
-    sinks = blind.robust & (blind.verdict.state != State.TRUE)
-    merit = (1000 * broken + 100 * sinks + 50 * starts_true + aware.success_at).tolist()
-    return sorted(range(len(samples)), key=lambda place: -merit[place])
+    clean = verify(defense, images, labels, images)
+    return [
+        Trial(
+            is_right=bool(clean.clean_correct[n]),
+            starts_true=int(clean.state[n]) == State.TRUE,
+            sinks=bool(blind.robust[n]) and int(blind.verdict.state[n]) != State.TRUE,
+            is_broken=bool(aware.verdict.clean_correct[n] and not aware.robust[n]),
+            success_at=int(aware.success_at[n]),
+        )
+        for n in range(len(samples))
+    ]

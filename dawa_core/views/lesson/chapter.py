@@ -22,6 +22,16 @@ def prose(text: str, **values: object) -> Markup:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """The question as it stands for one figure, with that figure's tick and moral."""
+
+    question: str
+    right: int | None
+    """The choice that the figure bears out, if it bears one out."""
+    moral: list[Markup]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Slide:
     """The figure at one position of a chapter's slider."""
 
@@ -31,11 +41,13 @@ class Slide:
     subject: dict[str, Any] | None = None
     """Pictures and bars, from `subject_of`."""
     stages: Markup = field(default_factory=Markup)
+    answer: Answer | None = None
 
     def as_json(self) -> dict[str, Any]:
         said = self.sentence and vars(self.sentence) | {"tone": tone(self.sentence.tone)}
         figure = self.figure and style.as_json(self.figure)
-        return vars(self) | {"sentence": said, "figure": figure}
+        answer = self.answer and vars(self.answer)
+        return vars(self) | {"sentence": said, "figure": figure, "answer": answer}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,17 +57,16 @@ class Chapter:
     name: str
     title: str
     paragraphs: list[Markup]
-    question: str
     choices: list[str]
-    right: int
-    """The choice that the measurement bore out."""
     before: Slide
     """Shown until the student has predicted."""
     slider: str = ""
     slides: list[Slide]
     opening: int = 0
+    """The slide that the student predicts."""
+    asked: str = ""
+    """Its setting in words, if other slides have other answers."""
     caption: str
-    moral: list[Markup]
 
     def as_json(self) -> dict[str, Any]:
         slides = [slide.as_json() for slide in self.slides]

@@ -15,7 +15,12 @@ _ACCURACY = _FIXED | {"tickformat": ".0%", "hoverformat": ".1%", "range": [0, 1.
 
 
 def race(
-    steps: list[Step], shown: int, label: int, words: Vocabulary, with_alpha: bool = False
+    steps: list[Step],
+    shown: int,
+    label: int,
+    words: Vocabulary,
+    with_alpha: bool = False,
+    returned: Step | None = None,
 ) -> go.Figure:
     """The three scores that matter, for the first `shown` steps, on axes that fit them all."""
     curves = [
@@ -38,13 +43,9 @@ def race(
     ]
     scores = [getattr(step, field) for step in steps for field, *_ in curves[:3]]
     room = 0.08 * (max(scores) - min(scores)) or 1
-    notes = [
-        style.label(step.iteration, step.runner_up, "<b>broken here</b>", "white")
-        | {"showarrow": True, "ax": 46 if step.iteration < last / 2 else -46, "ay": -52}
-        | {"bgcolor": style.BROKEN, "arrowcolor": style.BROKEN, "borderpad": 3}
-        for step in drawn
-        if step.first_success
-    ]
+    notes = [_flag(step, "broken here", last) for step in drawn if step.first_success]
+    if returned and returned.iteration >= 0:
+        notes.append(_flag(returned, "it returns this", last))
     return style.new_figure(
         traces,
         height=380 if with_alpha else 300,
@@ -61,6 +62,17 @@ def race(
         yaxis2=_FIXED
         | {"title": {"text": "α"}, "range": [-0.1, 1.1], "tickvals": [0, 0.5, 1]}
         | {"domain": [0, 0.22], "hoverformat": ".2f", "zeroline": False},
+    )
+
+
+def _flag(step: Step, text: str, last: int) -> dict[str, Any]:
+    """It points at the step's top score."""
+    colour, is_early = style.COLOURS[step.state], step.iteration < last / 2
+    ink = "black" if colour == style.SINK else "white"
+    return (
+        style.label(step.iteration, float(step.logits.max()), f"<b>{text}</b>", ink)
+        | {"showarrow": True, "ax": 56 if is_early else -56, "ay": -36}
+        | {"bgcolor": colour, "arrowcolor": colour, "borderpad": 3}
     )
 
 
@@ -86,11 +98,11 @@ def survivors(tally: Tally, words: Vocabulary, secret: tuple[str, ...] = ()) -> 
     )
 
 
-def side_by_side(dummies: Tally, plain: Tally, secret: bool = False) -> go.Figure:
-    names, traces, notes = ["with dummies", "without dummies"], [], []
+def side_by_side(ours: Tally, plain: Tally, trick: str, secret: bool = False) -> go.Figure:
+    names, traces, notes = [f"with {trick}", f"without {trick}"], [], []
     for attack, colour, shift in (("autoattack", 0, -0.2), ("audit", 1, 0.2)):
         is_secret = secret and attack == "audit"
-        values = [None if is_secret else each.robust[attack].value for each in (dummies, plain)]
+        values = [None if is_secret else each.robust[attack].value for each in (ours, plain)]
         traces.append(_bars(names, values, ATTACKS[attack].title, style.SERIES[colour]))
         notes += [_total(place + shift, value) for place, value in enumerate(values)]
     accuracy = _ACCURACY | {"title": {"text": "robust accuracy"}}

@@ -3,7 +3,7 @@
 from dawa_core.core.layout import State
 from dawa_core.support.text import counted
 from dawa_core.views.lesson import figures
-from dawa_core.views.lesson.chapter import Chapter, Slide, prose
+from dawa_core.views.lesson.chapter import Answer, Chapter, Slide, prose
 from dawa_core.views.lesson.study import Material, levels_of
 from dawa_core.views.lesson.tally import Tally
 from dawa_core.views.sentence import Sentence, price_of_rejection
@@ -26,6 +26,18 @@ def true_figure(found: Material) -> Chapter:
     caption = f"{found.course.defense.name}, {images}, ε = {levels_of(found.course.threat):g}."
     if not found.is_recorded and not all(sample.label_given for sample in found.course.samples):
         caption += " Where one has no label, the model's own answer stands in."
+    moral = [
+        prose(
+            "Amber marks the images that an attack left in the sink. A stronger attack may always "
+            "come, so the true figure is at most the lowest bar."
+        ),
+        prose(
+            "Other images would give a somewhat different figure. For DAWA's, the 95% interval is "
+            "{share.low:.0%} to {share.high:.0%}.",
+            share=dawa,
+        ),
+    ]
+    answer = Answer("How many will be left after DAWA?", (left <= high) + (left < low), moral)
     return Chapter(
         name="The true figure",
         title="How robust is it really?",
@@ -43,65 +55,52 @@ def true_figure(found: Material) -> Chapter:
                 claimed=claimed,
             ),
         ],
-        question="How many will be left after DAWA?",
         choices=[f"More than {high}%", f"{low}% to {high}%", f"Less than {low}%"],
-        right=(left <= high) + (left < low),
         before=Slide(figure=figures.survivors(tally, words, secret=("dawa", "audit"))),
-        slides=[Slide(sentence=ending, figure=figures.survivors(tally, words))],
+        slides=[Slide(sentence=ending, figure=figures.survivors(tally, words), answer=answer)],
         caption=caption,
-        moral=[
-            prose(
-                "Amber marks the images that an attack left in the sink. A stronger attack may "
-                "always come, so the true figure is at most the lowest bar."
-            ),
-            prose(
-                "Other images would give a somewhat different figure. For DAWA's, the 95% interval "
-                "is {share.low:.0%} to {share.high:.0%}.",
-                share=dawa,
-            ),
-        ],
     )
 
 
 def fair_comparison(found: Material, plain: Tally) -> Chapter:
+    trick = "dummies" if found.comparison.words.layout.has_dummies else "rejection"
     ours, theirs = found.tally.robust["audit"], plain.robust["audit"]
     right = 0 if ours.low > theirs.high else 2 if theirs.low > ours.high else 1
     headline = (
-        "The defense with dummies is the more robust.",
+        f"The defense with {trick} is the more robust.",
         "They are too close to call.",
-        "The defense without dummies is the more robust.",
+        f"The defense without {trick} is the more robust.",
     )[right]
-    detail = f"The audit leaves {ours.value:.1%} with dummies, and {theirs.value:.1%} without."
+    detail = f"The audit leaves {ours.value:.1%} with {trick}, and {theirs.value:.1%} without."
+    moral = prose(
+        "Without {trick}, AutoAttack comes within {gap} of the audit, so it is a good attack. With "
+        "{trick}, it was playing the wrong game.",
+        trick=trick,
+        gap=counted(int(100 * abs(plain.robust["autoattack"].value - theirs.value)) + 1, "point"),
+    )
+    ending = Slide(
+        sentence=Sentence(None, headline, detail),
+        figure=figures.side_by_side(found.tally, plain, trick),
+        answer=Answer("Which is really the more robust?", right, [moral]),
+    )
     return Chapter(
         name="Was it worth it?",
-        title="Did the dummies help?",
+        title=f"Did {trick} help?",
         paragraphs=[
             prose(
-                "The usual defense has no dummies. It is simply trained on attacked images, which "
-                "is called <b>adversarial training</b>."
+                "The usual defense has no sink. It is simply trained on attacked images, which is "
+                "called <b>adversarial training</b>."
             ),
             prose(
-                "AutoAttack gives such a model {theirs:.1%}, and the one with dummies {ours:.1%}. "
+                "AutoAttack gives such a model {theirs:.1%}, and the one with {trick} {ours:.1%}. "
                 "Now both face the audit, which is not fooled by a sink.",
                 theirs=plain.robust["autoattack"].value,
+                trick=trick,
                 ours=found.tally.robust["autoattack"].value,
             ),
         ],
-        question="Which is really the more robust?",
-        choices=["The one with dummies", "They are about the same", "The one without"],
-        right=right,
-        before=Slide(figure=figures.side_by_side(found.tally, plain, secret=True)),
-        slides=[
-            Slide("", Sentence(None, headline, detail), figures.side_by_side(found.tally, plain))
-        ],
+        choices=[f"The one with {trick}", "They are about the same", "The one without"],
+        before=Slide(figure=figures.side_by_side(found.tally, plain, trick, secret=True)),
+        slides=[ending],
         caption=f"{plain.images:,} test images. Both are small models that this project trained.",
-        moral=[
-            prose(
-                "Without dummies, AutoAttack comes within {gap} of the audit, so it is a good "
-                "attack. With dummies, it was playing the wrong game.",
-                gap=counted(
-                    int(100 * abs(plain.robust["autoattack"].value - theirs.value)) + 1, "point"
-                ),
-            )
-        ],
     )

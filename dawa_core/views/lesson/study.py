@@ -12,11 +12,11 @@ from dawa_core.bench.recorded import measured
 from dawa_core.core.defense import Defense
 from dawa_core.core.referee import verify
 from dawa_core.core.threat import Threat
-from dawa_core.models.bundled import DEFAULT
 from dawa_core.views.lesson.tally import ATTACKS_SHOWN, Results, Tally
-from dawa_core.views.sentence import Vocabulary
-from dawa_core.views.sink.study import Comparison, Duel, compare, opening_sample
-from dawa_core.views.subjects import DefenseRef, Sample, by_merit, gallery_samples, stacked
+from dawa_core.views.sentence import SINK_STATES, Vocabulary
+from dawa_core.views.sink.opening import false_win_place, overrated_place
+from dawa_core.views.sink.study import Comparison, Duel, compare
+from dawa_core.views.subjects import DefenseRef, Sample, gallery_samples, stacked
 
 LEVELS = (0, 1, 2, 4, 8, 16)
 """The values of ε that the student can choose, in 1/255."""
@@ -24,7 +24,6 @@ SHARPNESS = (0.1, 0.5, 1.0, 2.0, 4.0, 10.0, 100.0)
 """The values of c that the student can choose."""
 SHORT_RUN = 20
 _UNDEFENDED = DefenseRef("cifar10/undefended", "cifar10/undefended")
-_FLAGSHIP = DefenseRef(DEFAULT, DEFAULT)
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,9 @@ class Course:
 @dataclass(frozen=True)
 class Material:
     course: Course
-    passed_over: str
-    """Why this is not the defense that was asked for. Empty if it is."""
     place: int
+    dawa_place: int
+    """The same image, unless DAWA breaks only another one that fools AutoAttack."""
     first_victim: DefenseRef
     """An undefended model of the same classes, or else the defense itself."""
     first_words: Vocabulary
@@ -60,41 +59,60 @@ class Material:
     is_recorded: bool
     """The tally is that of a recorded run on test images, and not of the course's own."""
     without_sink: Tally | None
-    """Of a defense that is trained on the same data with no dummies."""
+    """Of a defense that is trained on the same data with no sink."""
 
     @property
     def sample(self) -> Sample:
         return self.course.samples[self.place]
 
+    @property
+    def dawa_sample(self) -> Sample:
+        return self.course.samples[self.dawa_place]
 
-def gather(asked: Course, progress: Progress, results: Results | None = None) -> Material:
+
+def gather(course: Course, progress: Progress, results: Results | None = None) -> Material:
     """`results` spares attacking all the images again."""
-    passed_over = _unfit(asked)
-    course = Course.on_gallery(_FLAGSHIP) if passed_over else asked
-    ref, threat, defense = course.defense, course.threat, course.defense.open()
-    progress(0, "Choosing an image")
-    place = _telling_place(course)
-    sample, victim = course.samples[place], _first_victim(course, course.samples[place])
+    ref, samples = course.defense, course.samples
+    duel = Duel(ref, threat=course.threat, seed=course.seed)
 
-    def ends(model: Defense, attack: str, levels: list[float]) -> dict[float, Step]:
-        progress(0.2, "Attacking it")
-        return {n: _end(model, sample, attack, n / 255, course.seed) for n in levels}
+    def choosing(*_: object) -> None:
+        progress(0, "Choosing an image")
 
-    first = ends(victim.open(), "dawa", [*LEVELS])
-    pgd = ends(defense, "pgd", sorted({*LEVELS, levels_of(threat)}))
-    comparison = next(
-        compare(Duel(ref, threat=threat, seed=course.seed), sample, part_of(progress, 1, 3))
-    )
-    dawa = {c: list(_opening(course, sample, c)) for c in SHARPNESS}
-    line = measured(ref.source) if ref.is_bundled and threat == Threat() else None
-    if line:
-        tally, plain = Tally.of_line(line), measured(f"{ref.source.partition('/')[0]}/pgd-at")
+    def fools_pgd(sample: Sample) -> bool:
+        end = _end(ref.open(), sample, "pgd", levels_of(course.threat), course.seed)
+        return end.state in SINK_STATES
+
+    choosing()
+    place = false_win_place(duel, samples, choosing, suits=fools_pgd)
+    comparison = next(compare(duel, samples[place], part_of(progress, 0, 3)))
+    other = overrated_place(duel, samples, choosing) if comparison.attempts[1].held else None
+    dawa_place = place if other is None else other
+
+    progress(1 / 3, "Attacking it")
+    sample, victim = samples[place], _first_victim(course, samples[place])
+    levels = sorted({*LEVELS, levels_of(course.threat)})
+    pgd = {level: _end(ref.open(), sample, "pgd", level, course.seed) for level in levels}
+    dawa = {c: list(_opening(course, samples[dawa_place], c)) for c in SHARPNESS}
+
+    recorded = _recorded(ref.source) if course.threat == Threat() else None
+    if recorded:
+        tally, plain = recorded, _recorded(f"{ref.source.partition('/')[0]}/pgd-at")
     else:
         results = results or _attack_all(course, part_of(progress, 2, 3))
         tally, plain = Tally.of_results(results), None
     return Material(
-        *(course, passed_over, place, victim, Vocabulary.of(victim.open()), first, pgd),
-        *(comparison, dawa, tally, bool(line), Tally.of_line(plain) if plain else None),
+        course=course,
+        place=place,
+        dawa_place=dawa_place,
+        first_victim=victim,
+        first_words=Vocabulary.of(victim.open()),
+        first_attacks=_first_attacks(victim.open(), sample, course.seed),
+        pgd=pgd,
+        comparison=comparison,
+        dawa=dawa,
+        tally=tally,
+        is_recorded=bool(recorded),
+        without_sink=plain,
     )
 
 
@@ -102,23 +120,25 @@ def levels_of(threat: Threat) -> float:
     return round(threat.eps * 255, 4)
 
 
-def _unfit(course: Course) -> str:
+def _recorded(source: str) -> Tally | None:
+    """Of a bundled defense, if its recorded runs have every attack that the lesson speaks of."""
+    line = measured(source)
+    is_whole = line and all(map(line.score, (*ATTACKS_SHOWN, "audit")))
+    return Tally.of_line(line) if line and is_whole else None
+
+
+def why_unfit(course: Course) -> str:
+    """What keeps its defense from showing the effect. Empty if nothing does."""
     defense, (images, labels) = course.defense.open(), stacked(course.samples)
     if not defense.layout.has_sink:
-        return "has no dummy classes"
+        return "has no dummy classes and no reject output"
+    if not course.threat.eps:
+        return "cannot be attacked at ε = 0"
     if defense.is_randomized(images):
         return "answers at random"
     if not verify(defense, images, labels, images).clean_correct.any():
         return "gets none of these images right"
     return ""
-
-
-def _telling_place(course: Course) -> int:
-    ref, (images, labels) = course.defense, stacked(course.samples)
-    if ref.is_bundled and course.samples == gallery_samples(ref):
-        return next(opening_sample(ref))
-    right = verify(ref.open(), images, labels, images).clean_correct
-    return next(place for place in by_merit(ref.open(), course.samples) if right[place])
 
 
 def _first_victim(course: Course, sample: Sample) -> DefenseRef:
@@ -128,11 +148,20 @@ def _first_victim(course: Course, sample: Sample) -> DefenseRef:
     return _UNDEFENDED if is_right else course.defense
 
 
-def _end(defense: Defense, sample: Sample, attack: str, eps: float, seed: int) -> Step:
+def _first_attacks(defense: Defense, sample: Sample, seed: int) -> dict[float, Step]:
+    ends: dict[float, Step] = {}
+    for level in LEVELS:
+        end = _end(defense, sample, "dawa", level, seed)
+        # A break within a smaller ε is one within this ε too.
+        ends[level] = next((step for step in (end, *ends.values()) if step.broken), end)
+    return ends
+
+
+def _end(defense: Defense, sample: Sample, attack: str, level: float, seed: int) -> Step:
     """The first break, or else the last iterate."""
-    trace = trace_attack(defense, sample.image, sample.label, attack, eps, SHORT_RUN, seed)
+    trace = trace_attack(defense, sample.image, sample.label, attack, level / 255, SHORT_RUN, seed)
     step = trace.clean
-    for step in trace if eps else ():
+    for step in trace if level else ():
         if step.first_success:
             break
     return step

@@ -13,7 +13,7 @@ from torch import Tensor
 from dawa_core.attacks.autoattack import STAGES, AutoAttack
 from dawa_core.attacks.gradient import GradientAttack
 from dawa_core.attacks.registry import ATTACKS
-from dawa_core.attacks.results import AttackResult, Progress, no_progress, part_of
+from dawa_core.attacks.results import AttackResult, Progress, part_of
 from dawa_core.attacks.run import run_attack
 from dawa_core.attacks.steps import Step
 from dawa_core.attacks.trace import Trace, trace_attack
@@ -24,13 +24,12 @@ from dawa_core.support.batching import chunk_size
 from dawa_core.support.hashes import pixel_hash, seeded_generator
 from dawa_core.support.random_streams import RandomStream
 from dawa_core.views.sentence import SINK_STATES, Vocabulary
-from dawa_core.views.subjects import DefenseRef, Sample, gallery_samples, telling_samples
+from dawa_core.views.subjects import DefenseRef, Sample, gallery_samples
 
 _STEPS_PER_STAGE = 128
 _MAP_SIDE = 39
 _MAP_VALUES = _MAP_SIDE**2 * 3 * 32 * 32
 """Pixel values that the decision map may push through the model."""
-_CANDIDATES = 4
 _MARKS_AT_A_TIME = 5
 
 
@@ -309,21 +308,3 @@ def _outcome(duel: Duel, sample: Sample, attack: str, progress: Progress) -> Att
         watch(0, "")
         return _begin(duel, sample, attack, progress=watch).result
     return run_attack(defense, sample.image, sample.label, **duel.settings(attack), progress=watch)
-
-
-def opening_sample(ref: DefenseRef, progress: Progress = no_progress) -> Iterator[int]:
-    """A gallery image on which the real AutoAttack stops in the sink and DAWA breaks."""
-    duel, defense, candidates = Duel(ref), ref.open(), telling_samples(ref)
-    for number in candidates[:_CANDIDATES] if ref.is_bundled and defense.layout.has_sink else ():
-        sample = gallery_samples(ref)[number]
-        first_stage = replace(duel, version="custom").settings("autoattack") | {
-            "stages": ["apgd-ce"]
-        }
-        blind, aware = (
-            run_attack(defense, sample.image, sample.label, **settings, progress=progress)
-            for settings in (first_stage, duel.settings("dawa"))
-        )
-        if int(blind.verdict.state) in SINK_STATES and blind.queries and not aware.robust:
-            yield number
-            return
-    yield candidates[0]
