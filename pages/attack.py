@@ -19,7 +19,7 @@ controls.heading(QUESTION, for_newcomers=True)
 
 with controls.row():
     defense = controls.defense()
-    subject = controls.disguise(defense, may_open=True)
+    disguised = controls.disguise(defense)
     attack = controls.attack("Attack", "attack", list(filter(uses_the_loop, ATTACKS)), "dawa")
     threat = controls.threat(controls.chosen_norm())
     steps = view.number("Iterations", "steps", 100, 0, MAX_STEPS, step=10, width=130)
@@ -45,12 +45,13 @@ with above_player:
     samples.strip(defense, sample, seed=seed)
     if attack == "dawa" and view.get("target") == str(sample.label):
         note(f"The target, “{names[sample.label]}”, is this image's true class, so none is used.")
+    subject = controls.see_through(disguised)
 
 target_class = int(target) if target and attack == "dawa" else None
 scene = Scene(subject, sample, attack, controls.valid(threat), steps, seed, c, nu, target_class)
 with above_player:
-    show_record(subject, sample, scene.threat)
-    controls.explain_disguise(subject)
+    settings = {"attack": attack, "steps": steps, "seed": seed, "c": c, "nu": nu}
+    show_record("attack", subject, sample, scene.threat, target=target_class, **settings)
 try:
     show_player(scene)
 except DawaError:

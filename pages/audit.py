@@ -7,6 +7,7 @@ from dawa_core.ui import controls, data_set_audit, samples, tasks, view
 from dawa_core.ui.components import panel, show
 from dawa_core.ui.recorded import show_record
 from dawa_core.views.audit import inside
+from dawa_core.views.audit.inflation import inflation, inflation_panel
 from dawa_core.views.audit.report import audit_files, audit_values
 from dawa_core.views.audit.study import audit_sample, command_options
 from dawa_core.views.style import Panel
@@ -31,7 +32,7 @@ with controls.row():
     defense = controls.defense()
     subject = controls.disguise(defense)
     threat = controls.threat(controls.chosen_norm())
-    level = view.select("Level", "level", LEVELS, width=135)
+    level = view.select("Level", "level", LEVELS, noun="level", width=135)
     seed = controls.seed()
     with st.popover("More", icon=":material/tune:"):
         controls.norm()
@@ -45,7 +46,7 @@ if on_data:
 sample = samples.chosen(defense, default=telling_samples(defense)[0])
 with st.container():
     samples.strip(defense, sample, seed=seed)
-    show_record(subject, sample, controls.valid(threat))
+    show_record("audit", subject, sample, controls.valid(threat), level=level, seed=seed)
     controls.explain_disguise(subject)
 
 
@@ -55,8 +56,8 @@ def show_the_lesson(threat: Threat, has_core: bool) -> None:
         profiles = tasks.follow("inside", inside.look_inside, subject, sample, threat, seed)
         panels |= inside.profile_panels(profiles) if profiles else {}
     if subject.disguise:
-        found = tasks.follow("inflation", inside.inflation, subject, threat, seed, patience=0)
-        panels |= {"inflation": inside.inflation_panel(found)} if found else {}
+        found = tasks.follow("inflation", inflation, subject, threat, seed, patience=0)
+        panels |= {"inflation": inflation_panel(found)} if found else {}
     columns = st.columns(len(panels), border=True) if panels else []
     for column, (name, shown) in zip(columns, panels.items(), strict=True):
         with column:

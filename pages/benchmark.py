@@ -25,9 +25,8 @@ runs = own_runs()
 bar = controls.row()
 with bar:
     sources = {name: f"Recorded: {title}" for name, title in COLLECTIONS.items()}
-    source = view.select(
-        "Results", "run", sources | {n: run.title for n, run in runs.items()}, width=320
-    )
+    sources |= {name: run.title for name, run in runs.items()}
+    source = view.select("Results", "run", sources, noun="run", width=320)
     run_controls.new_run_button(view.get("defense") or DEFAULT)
 run_controls.run_list(runs)
 

@@ -11,27 +11,32 @@ from dawa_core.views.hard_label.words import SIGN_PATTERN, contest_verdict
 from dawa_core.views.subjects import telling_samples
 
 EXAMPLE = {"defense": "cifar10/undefended", "disguise": "rounding"}
-BUDGETS = {str(queries): f"{queries:,}" for queries in (500, 1000, 2000, 10_000, 40_000)}
+MAX_QUERIES = 40_000
 SEARCHES = {"hierarchical": "Hierarchical", "naive": "Naive"}
 
 controls.heading("Is the robustness real without gradients?")
 
 with controls.row():
-    defense = controls.defense(default=EXAMPLE["defense"])
-    subject = controls.disguise(defense, "none" if view.get("defense") else EXAMPLE["disguise"])
+    # The example's disguise is no choice, and is not in the URL, until another defense gets it.
+    on_example = not view.get("defense") and not view.get("disguise")
+    worn = {"disguise": EXAMPLE["disguise"]} if on_example else {}
+    defense = controls.defense(EXAMPLE["defense"], along=worn)
+    subject = controls.disguise(defense, worn.get("disguise", "none"))
     threat = controls.threat()
-    queries = int(view.select("Queries", "queries", BUDGETS, "1000", width=115))
-    naive = view.select("Search", "search", SEARCHES, width=145) == "naive"
+    queries = view.number("Queries", "queries", 1000, 1, MAX_QUERIES, step=500, width=140)
+    search_kind = view.select("Search", "search", SEARCHES, noun="search", width=145)
+    seed = controls.seed()
     samples.upload_button(defense)
     if {"defense": subject.name, "disguise": subject.disguise} != EXAMPLE:
         st.button("Show a falsely robust model", on_click=view.update, kwargs=EXAMPLE)
 
 sample = samples.chosen(defense, default=telling_samples(defense)[0])
 with st.container():
-    samples.strip(defense, sample)
-    show_record(subject, sample, controls.valid(threat))
+    samples.strip(defense, sample, seed=seed)
+    settings = {"queries": queries, "search": search_kind, "seed": seed}
+    show_record("hard_label", subject, sample, controls.valid(threat), **settings)
     controls.explain_disguise(subject)
-probe = Probe(subject, controls.valid(threat), queries, naive)
+probe = Probe(subject, controls.valid(threat), queries, search_kind == "naive", seed)
 
 whole_gallery = st.container()
 tasks.start("contest", contest, probe)

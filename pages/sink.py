@@ -9,6 +9,7 @@ from dawa_core.ui.components import banner, note, panel, part, plot, show
 from dawa_core.ui.recorded import show_record
 from dawa_core.views.sentence import Vocabulary
 from dawa_core.views.sink import figures
+from dawa_core.views.sink.opening import opening_sample
 from dawa_core.views.sink.study import (
     Attempt,
     Comparison,
@@ -16,7 +17,6 @@ from dawa_core.views.sink.study import (
     compare,
     gallery_outcomes,
     hand_over,
-    opening_sample,
 )
 from dawa_core.views.sink.words import (
     RANDOMIZED,
@@ -40,7 +40,7 @@ with controls.row():
     threat = controls.threat(controls.chosen_norm())
     seed = controls.seed()
     with st.popover("More", icon=":material/tune:"):
-        version = view.select("AutoAttack's version", "version", VERSIONS)
+        version = view.select("AutoAttack's version", "version", VERSIONS, noun="version")
         controls.norm()
     samples.upload_button(defense)
 
@@ -119,4 +119,4 @@ with gallery:
     samples.strip(defense, sample, marks, seed)
     lead = f"Under each image, {' and '.join(marks)}:" if marks else "Colours:"
     part("legend", lead, [*words.states, State.OUTSIDE])
-    show_record(defense, sample, duel.threat)
+    show_record("sink", defense, sample, duel.threat, left=left, version=version, seed=seed)

@@ -14,7 +14,7 @@ from dawa_core.attacks.results import no_progress
 from dawa_core.bench.recorded import measured
 from dawa_core.core.threat import Threat
 from dawa_core.views.attack.frames import Frames, Scene
-from dawa_core.views.audit import inside
+from dawa_core.views.audit import inflation, inside
 from dawa_core.views.benchmark.words import not_measured
 from dawa_core.views.budget.pairs import NamedFile, check_pairs
 from dawa_core.views.budget.study import restart_both_ways
@@ -22,7 +22,8 @@ from dawa_core.views.hard_label.study import Probe, contest
 from dawa_core.views.hard_label.words import contest_verdict
 from dawa_core.views.sentence import Vocabulary
 from dawa_core.views.sink import figures
-from dawa_core.views.sink.study import Duel, compare, hand_over, opening_sample
+from dawa_core.views.sink.opening import opening_sample
+from dawa_core.views.sink.study import Duel, compare, hand_over
 from dawa_core.views.sink.words import account, story
 from dawa_core.views.subjects import DefenseRef, Sample, gallery_samples
 
@@ -171,12 +172,12 @@ def test_a_search_that_is_too_weak_is_not_taken_for_sound_gradients():
 
 def test_a_disguise_lifts_autoattack_and_not_the_audit(monkeypatch):
     ref = replace(UNDEFENDED, disguise="reversed-margin")
-    samples = inside.gallery_samples(UNDEFENDED)[:2]
-    monkeypatch.setattr(inside, "gallery_samples", lambda _: samples)
-    monkeypatch.setattr(inside, "_STAGES", ["apgd-ce"])
-    (found,) = inside.inflation(ref, Threat(), 0, no_progress)
-    assert found.plain == [0, 0]
-    assert found.disguised[0] > found.disguised[1] == 0
+    samples = gallery_samples(UNDEFENDED)[:2]
+    monkeypatch.setattr(inflation, "gallery_samples", lambda _: samples)
+    monkeypatch.setattr(inflation, "_STAGES", {"apgd-ce": "stage 1"})
+    (found,) = inflation.inflation(ref, Threat(), 0, no_progress)
+    assert found.plain.left == {"AutoAttack, stage 1": 0, "Audit": 0}
+    assert found.disguised.left["AutoAttack, stage 1"] > found.disguised.left["Audit"] == 0
     (profiles,) = inside.look_inside(ref, samples[0], Threat(), 0, no_progress)
     assert profiles.inside.promised < 0 < profiles.outside.promised
     assert profiles.inside.margins[0] > 0 > profiles.inside.margins[-1]
@@ -212,4 +213,4 @@ def test_the_benchmark_page_says_when_it_shows_something_else():
     assert not_measured(line, FLAGSHIP.name, "8/255", "Linf") == ""
     assert "do not cover mine.pt" in not_measured(line, "mine.pt", "", "Linf")
     assert "3/255" in not_measured(line, FLAGSHIP.name, "3/255", "Linf")
-    assert "--norm L2" in not_measured(line, FLAGSHIP.name, "", "L2")
+    assert "on the Audit page" in not_measured(line, FLAGSHIP.name, "", "L2")

@@ -49,14 +49,11 @@ def _find_images(names: list[str], ref: DefenseRef) -> dict[str, Tensor]:
 
 def show_cell(score: Score) -> None:
     planned, states = score.planned, score.outcomes["state"]
-    # By its weights: two uploads may share a name, and a run outlives them.
-    offered = catalogue.defenses()
-    likely = [n for n, ref in offered.items() if not ref.is_bundled or n == planned.name]
-    name = next((n for n in likely if recorded.weights_of(offered[n]) == planned.weight_hash), None)
-    if name is None:
+    offered = recorded.find_defense(planned)
+    if offered is None:
         note(f"Load {planned.name} on the Defenses page to see its images.")
         return
-    ref = offered[name]
+    name, ref = offered
     kinds = [ending(score, row) for row in range(len(states))]
     options = {k: f"{ENDINGS[k]} ({kinds.count(k):,})" for k in ENDINGS if k in kinds}
     with st.container(horizontal=True, vertical_alignment="bottom"):
@@ -65,7 +62,7 @@ def show_cell(score: Score) -> None:
         pages = -(-len(rows) // _PER_PAGE)
         page = view.number(f"Page, of {pages}", "page", 1, 1, pages, width=130) if pages > 1 else 1
     rows = rows[(page - 1) * _PER_PAGE :][:_PER_PAGE]
-    found = _find_images([planned.images[row] for row in rows], ref)
+    found = _find_images([planned.images[row] for row in rows], ref.bare)
     choices = [
         {
             "value": str(row),
@@ -79,7 +76,7 @@ def show_cell(score: Score) -> None:
         if planned.images[row] in found
     ]
     if choices:
-        opens = shell.PAGES[recorded.destination(score)[0]]
+        opens = shell.PAGES[recorded.page_for(score)]
         note(f"Click an image to run this attack on it again, on the {opens} page.")
     pick_from(
         "cell-images", choices, lambda row: st.session_state.update(opened=int(row)), wrap=True
@@ -93,8 +90,8 @@ def show_cell(score: Score) -> None:
 def _explain_missing(count: int, data: str, ref: DefenseRef) -> None:
     note(
         f"{counted(count, 'image')} of this page cannot be shown: a run keeps outcomes and pixel "
-        f"hashes, and no copy of {data} is here. Add one below, or start with dawa app --data "
-        "FILE. The recorded run on the gallery needs no download."
+        f"hashes, and no copy of {data} is here. Add one below. The recorded run on the gallery "
+        "needs no download."
     )
     cifar = ref.name.partition("/")[0]
     if ref.is_bundled and not is_shared() and st.button(f"Download {cifar} (about 170 MB)"):

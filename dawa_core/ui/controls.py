@@ -1,5 +1,6 @@
 """The controls that pages share."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from urllib.parse import urlencode
 
@@ -11,7 +12,6 @@ from dawa_core.core.threat import DEFAULT_EPS, NORM_SYMBOLS, Threat
 from dawa_core.models.disguises import DISGUISES
 from dawa_core.support.devices import choose_device, describe_device
 from dawa_core.support.errors import DawaError
-from dawa_core.support.text import markdown_text
 from dawa_core.ui import catalogue, view
 from dawa_core.ui.components import note, part
 from dawa_core.views.subjects import DefenseRef
@@ -27,27 +27,29 @@ def row() -> DeltaGenerator:
     return st.container(horizontal=True, vertical_alignment="bottom", gap="small")
 
 
-def defense(default: str | None = None) -> DefenseRef:
-    offered, wanted = catalogue.defenses(), view.get("defense")
-    if wanted and wanted not in offered:
-        st.toast(
-            f"There is no defense {markdown_text(wanted[:80])} here. Uploads are private, and "
-            "expire."
-        )
-        view.update(defense=None)
+def defense(default: str | None = None, along: Mapping[str, str] | None = None) -> DefenseRef:
+    offered = catalogue.defenses()
     names = {name: name for name in offered}
-    return offered[view.select("Defense", "defense", names, default, width=250)]
+    name = view.select("Defense", "defense", names, default, "defense", along=along, width=250)
+    return offered[name]
 
 
-def disguise(ref: DefenseRef, default: str = "none", may_open: bool = False) -> DefenseRef:
+def disguise(ref: DefenseRef, default: str = "none") -> DefenseRef:
     titles = {"none": "None"} | {name: each.title for name, each in DISGUISES.items()}
     why = "A trick that hides the defense's gradient, and makes it no stronger."
-    name = view.select("Disguise", "disguise", titles, default, width=175, help=why)
-    ref = replace(ref, disguise=name if name in DISGUISES else "")
-    if may_open and (ref.disguise or not ref.is_bundled):
+    name = view.select("Disguise", "disguise", titles, default, "disguise", width=175, help=why)
+    return replace(ref, disguise=name if name in DISGUISES else "")
+
+
+def see_through(ref: DefenseRef) -> DefenseRef:
+    """A switch, where there may be anything to see through, beside what the disguise does."""
+    if ref.is_bundled and not ref.disguise:
+        return ref
+    with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
         why = "Follow the gradient of the network inside, as the audit does."
-        return replace(ref, opened=view.toggle("See through", "opened", help=why))
-    return ref
+        opened = view.toggle("See through", "opened", help=why)
+        explain_disguise(ref)
+    return replace(ref, opened=opened)
 
 
 def explain_disguise(ref: DefenseRef) -> None:
@@ -57,7 +59,7 @@ def explain_disguise(ref: DefenseRef) -> None:
 
 def attack(label: str, name: str, attacks: list[str], default: str, width: int = 130) -> str:
     titles = {attack: ATTACKS[attack].title for attack in attacks}
-    return view.select(label, name, titles, default, width=width)
+    return view.select(label, name, titles, default, "attack", width=width)
 
 
 def chosen_norm(norms: tuple[str, ...] = ("Linf", "L2")) -> str:
@@ -66,7 +68,7 @@ def chosen_norm(norms: tuple[str, ...] = ("Linf", "L2")) -> str:
 
 
 def norm(norms: tuple[str, ...] = ("Linf", "L2")) -> str:
-    return view.select("Norm", "norm", {name: NORM_SYMBOLS[name] for name in norms})
+    return view.select("Norm", "norm", {name: NORM_SYMBOLS[name] for name in norms}, noun="norm")
 
 
 def threat(norm: str = "Linf") -> Threat | DawaError:

@@ -7,7 +7,10 @@ from typing import Any, TypeVar
 import streamlit as st
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
+from dawa_core.support.text import markdown_text
+
 N = TypeVar("N", int, float)
+_PRIVATE = ("defense", "data set", "image", "run")
 
 
 def choices() -> dict[str, str]:
@@ -44,6 +47,18 @@ def follow_url() -> None:
         st.session_state.view = st.query_params.to_dict()
         st.session_state.pop("gallery_of_sample", None)
     _write_url()
+    # Always one element, so that the page below it keeps its place.
+    st.session_state.link_notices = st.container(key="status-link")
+
+
+def say_missing(noun: str, name: str, shown: str) -> None:
+    """The link asks for something that is not here. This stays on the page until it is answered."""
+    said = f"There is no {noun} {choices()[name][:80]} here, so this page shows {shown}."
+    if noun in _PRIVATE:
+        said += " What somebody else added is private, and it may have been deleted."
+    with st.session_state.link_notices.container(horizontal=True, vertical_alignment="center"):
+        st.warning(markdown_text(said))
+        st.button("OK", key=f"missing-{name}", on_click=update, kwargs={name: None})
 
 
 def keep_to_gallery(gallery: object) -> None:
@@ -69,11 +84,18 @@ class _Control:
 
 
 def _bound(
-    widget: Callable[..., Any], label: str, name: str, shown: Any, /, **arguments: Any
+    widget: Callable[..., Any],
+    label: str,
+    name: str,
+    shown: Any,
+    /,
+    along: Mapping[str, str] | None = None,
+    **arguments: Any,
 ) -> Any:
     """Streamlit reports any difference between the browser's value and ours as the user's change.
 
     So a control whose value or options we change becomes a new one, with no old value to report.
+    `along` are other choices that a change of this one also makes.
     """
     controls: dict[str, _Control] = st.session_state.setdefault("controls", {})
     control, options = controls.get(name), arguments.get("options")
@@ -85,7 +107,7 @@ def _bound(
         # After a rerun that was cut short, Streamlit also calls this for untouched controls.
         if st.session_state[key] != control.value:
             control.value = st.session_state[key]
-            update(**{name: None if control.value == "" else control.value})
+            update(**{name: None if control.value == "" else control.value}, **(along or {}))
 
     if widget(label, key=key, on_change=choose, **arguments) != shown:
         choose()  # A rerun cut in before the callback.
@@ -94,11 +116,21 @@ def _bound(
 
 
 def select(
-    label: str, name: str, options: Mapping[str, str], default: str | None = None, **more: Any
+    label: str,
+    name: str,
+    options: Mapping[str, str],
+    default: str | None = None,
+    noun: str = "",
+    **more: Any,
 ) -> str:
-    """`options` maps each value, which goes in the URL, to what the visitor reads."""
+    """`options` maps each value, which goes in the URL, to what the visitor reads.
+
+    With a `noun` for them, the page says so when a link asks for one that is not among them.
+    """
     values, wanted = list(options), get(name)
     value = wanted if wanted in values else default or values[0]
+    if noun and wanted and wanted != value:
+        say_missing(noun, name, f"“{options[value]}”")
     more |= {"options": values, "index": values.index(value), "format_func": options.get}
     return _bound(st.selectbox, label, name, value, **more)
 

@@ -1,4 +1,4 @@
-"""The Audit page's lesson on disguises: the margin outside and inside, and each attack's figure."""
+"""The Audit page's lesson on disguises: one image's margin, outside and inside."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,8 +9,7 @@ from torch import Tensor
 
 from dawa_core.attacks.gradient import Dawa
 from dawa_core.attacks.job import Job
-from dawa_core.attacks.registry import make_attack
-from dawa_core.attacks.results import Progress, no_progress, part_of
+from dawa_core.attacks.results import Progress, no_progress
 from dawa_core.audit.inspection import inspect
 from dawa_core.audit.walks import falling_margin
 from dawa_core.backends.model import Model
@@ -18,10 +17,9 @@ from dawa_core.core.goal import Goal
 from dawa_core.core.threat import Threat
 from dawa_core.views import style
 from dawa_core.views.style import Panel
-from dawa_core.views.subjects import DefenseRef, Sample, gallery_samples, stacked
+from dawa_core.views.subjects import DefenseRef, Sample
 
 _POINTS, _STEPS = 81, 10
-_STAGES = ["apgd-ce", "apgd-t"]
 
 
 @dataclass(frozen=True)
@@ -100,54 +98,3 @@ def _profile_figure(profile: Profile, colour: str) -> go.Figure:
         xaxis={"tickvals": [0, 1], "ticktext": ["clean", "attacked"], "range": [-0.02, 1.12]},
         yaxis={"range": [low - room, high + room], "title": {"text": "margin, broken below 0"}},
     )
-
-
-@dataclass(frozen=True)
-class Inflation:
-    """Robust accuracy on the gallery after each of AutoAttack's stages, and then the audit's."""
-
-    plain: list[float]
-    disguised: list[float]
-    images: int
-    no_gradient: bool
-
-
-def inflation(
-    ref: DefenseRef, threat: Threat, seed: int, progress: Progress
-) -> Iterator[Inflation]:
-    images, labels = stacked(gallery_samples(ref.bare))
-    settings = threat.eps, threat.norm, seed
-    autoattack = make_attack("autoattack-folded", *settings, version="custom", stages=_STAGES)
-    figures = []
-    for side, each in enumerate((ref.bare, ref)):
-        job = Job.of(each.open(), images, labels)
-        audit = make_attack("audit", *settings).run(job, part_of(progress, 2 * side, 4))
-        left = {}
-        if not job.no_gradient:
-            left = autoattack.run(job, part_of(progress, 2 * side + 1, 4)).stage_accuracy
-        # A stage that did not run leaves what the one before it left.
-        after = [audit.clean_accuracy, *left.values()]
-        staged = [after[min(number + 1, len(after) - 1)] for number in range(len(_STAGES))]
-        figures.append([*staged, audit.robust_accuracy])
-    yield Inflation(figures[0], figures[1], len(labels), job.no_gradient is not None)
-
-
-def inflation_panel(found: Inflation) -> Panel:
-    explanation = (
-        f"Robust accuracy on {found.images} images after AutoAttack's first stage, after its "
-        "second, and under the audit."
-    )
-    if found.no_gradient:
-        explanation += " With no gradient, those stages cannot start."
-    sides = {
-        "As it is": (found.plain, style.GREY),
-        "Disguised": (found.disguised, style.SERIES[0]),
-    }
-    bars = [
-        {"type": "bar", "name": name, "x": ["APGD-CE", "APGD-T", "Audit"]}
-        | {"y": [100 * share for share in shares], "marker": {"color": colour}}
-        | {"texttemplate": "<b>%{y:.0f}%</b>", "textposition": "outside", "hoverinfo": "skip"}
-        for name, (shares, colour) in sides.items()
-    ]
-    figure = style.new_figure(bars, height=260, yaxis={"range": [0, 115], "visible": False})
-    return Panel("The gallery: whose figure rises?", explanation, figure)

@@ -76,8 +76,9 @@ def bars(line: Line) -> go.Figure:
         "color": style.GREY,
         "thickness": 1.5,
     }
+    signs = ["≤ " if score.black_box_bound else "" for score in scores]
     totals = [
-        style.label(n, s.high, f"<b>{100 * s.value:.1f}</b>", yshift=11)
+        style.label(n, s.high, f"<b>{signs[n]}{100 * s.value:.1f}</b>", yshift=11)
         for n, s in enumerate(shares)
     ]
     legend = {"showlegend": True, "legend": {"traceorder": "normal"}}

@@ -19,6 +19,8 @@ class Entry:
     cell: str | None = None
     """What a click on it opens."""
     lowest: bool = False
+    is_bound: bool = False
+    """Only black-box attacks could run."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class TableRow:
     defense: str
     measured: list[Entry]
     published: list[Entry]
+    swept: list[Entry]
+    """Its cells that have no column. They count in its worst case like the others."""
 
 
 def cell_name(cell: Cell) -> str:
@@ -54,7 +58,17 @@ def table_rows(lines: list[Line]) -> list[TableRow]:
 def _row(line: Line, columns: list[Score], table: list[Line]) -> TableRow:
     paper = TABLE_1.get(line.defense, {}) if line.threat == Threat() else {}
     scores = [find_cell(line.scores, cell_name(column.cell)) for column in columns]
-    lowest = min((score.robust.value for score in scores if score), default=None)
+    lowest = min(score.robust.value for score in line.scores)
+
+    def entry_of(score: Score) -> Entry:
+        return Entry(
+            column=score.title,
+            share=score.robust,
+            cell=cell_name(score.cell),
+            lowest=score.robust.value == lowest,
+            is_bound=score.black_box_bound,
+        )
+
     # Each entry, with the paper's figure for it.
     pairs: list[tuple[Entry, float | None]] = [(Entry("Clean", line.clean), paper.get("clean"))]
     if any(other.can_reject for other in table):
@@ -62,10 +76,7 @@ def _row(line: Line, columns: list[Score], table: list[Line]) -> TableRow:
         pairs.append((Entry("Rejected when clean", text=rate), None))
     has_delta = any(other.delta is not None for other in table)
     for column, score in zip(columns, scores, strict=True):
-        entry = Entry(column.title)
-        if score:
-            name, is_lowest = cell_name(score.cell), score.robust.value == lowest
-            entry = Entry(column.title, score.robust, cell=name, lowest=is_lowest)
+        entry = entry_of(score) if score else Entry(column.title)
         pairs.append((entry, paper.get(cell_name(column.cell))))
         if has_delta and cell_name(column.cell) == "dawa-mt":
             delta = "" if line.delta is None else f"{100 * line.delta:.1f}"
@@ -76,4 +87,12 @@ def _row(line: Line, columns: list[Score], table: list[Line]) -> TableRow:
     published = [
         Entry(e.column, text="" if value is None else f"{value:.2f}") for e, value in pairs
     ]
-    return TableRow(line.defense, [entry for entry, _ in pairs], published if paper else [])
+    shown = {cell_name(column.cell) for column in columns}
+    swept = [score for score in line.scores if cell_name(score.cell) not in shown]
+    swept.sort(key=lambda score: (score.cell.attack, score.cell.c or 0))
+    return TableRow(
+        defense=line.defense,
+        measured=[entry for entry, _ in pairs],
+        published=published if paper else [],
+        swept=[entry_of(score) for score in swept],
+    )

@@ -1,5 +1,7 @@
 """What the Benchmark page says about its table."""
 
+from collections.abc import Sequence
+
 from dawa_core.bench.published import SOURCE
 from dawa_core.bench.scores import Line, Score
 from dawa_core.core.layout import State
@@ -20,7 +22,8 @@ def ending(score: Score, row: int) -> str:
     return State(score.outcomes["state"][row]).name.lower()
 
 
-def recorded_outcome(score: Score, row: int) -> Sentence:
+def recorded_outcome(score: Score, row: int, changed: Sequence[str] = ()) -> Sentence:
+    """`changed` names the settings in which the page's live run is not the benchmark's."""
     state, prediction = State(score.outcomes["state"][row]), score.outcomes["prediction"][row]
     if ending(score, row) == "clean":
         said = "this image was not right even when clean"
@@ -34,6 +37,11 @@ def recorded_outcome(score: Score, row: int) -> Sentence:
         "Below is a new, live run on this image alone. Its rounding and random draws differ from "
         "the batch's, so a close case can end otherwise."
     )
+    if changed:
+        detail = (
+            f"Below is a live run with other settings ({', '.join(changed)}), so it can end "
+            "otherwise."
+        )
     return Sentence(state, f"In the benchmark run, {said}.", detail)
 
 
@@ -80,8 +88,8 @@ def not_measured(line: Line, defense: str, eps: str, norm: str) -> str:
     if defense != line.defense:
         return f"These results do not cover {defense[:80]}. Measure it with New run."
     if threat != line.threat and (eps or norm != line.threat.norm):
-        how = "New run" if norm == "Linf" else f"dawa bench --norm {norm}"
-        return f"These results do not cover {threat}. Measure it with {how}."
+        how = "with New run" if norm == "Linf" else "on the Audit page, with a data set"
+        return f"These results do not cover {threat}. Measure it {how}."
     return ""
 
 

@@ -1,20 +1,32 @@
 """The words of a budget check."""
 
+import math
+
 from torch import Tensor
 
 from dawa_core.core.layout import REJECT, State
 from dawa_core.core.referee import Verdict
+from dawa_core.core.tensors import mean_of
 from dawa_core.core.threat import NORM_SYMBOLS, Threat
 from dawa_core.support.text import counted
 from dawa_core.views.budget.study import Demonstration
 from dawa_core.views.sentence import Sentence, price_of_rejection
 
 
+def _has_no_verdict(verdict: Verdict) -> Tensor:
+    """An image with NaN or infinity is no image, and such an output is no answer."""
+    return ~verdict.distance.isfinite() | verdict.non_finite
+
+
 def check_verdict(verdict: Verdict, threat: Threat) -> Sentence:
-    total, far = counted(len(verdict.distance), "image"), verdict.distance > threat.limit
-    detail = (
-        f"Claimed accuracy {verdict.claimed_accuracy:.1%}, refereed {verdict.robust_accuracy:.1%}."
-    )
+    total, is_finite = counted(len(verdict.distance), "image"), verdict.distance.isfinite()
+    far, judged = is_finite & (verdict.distance > threat.limit), ~_has_no_verdict(verdict)
+    claimed, refereed = mean_of(~verdict.claimed[judged]), mean_of(verdict.accuracy[judged])
+    detail = f"Claimed accuracy {claimed:.1%}, refereed {refereed:.1%}."
+    if not judged.any():
+        detail = "NaN or infinity leaves no pair with a verdict."
+    elif not judged.all():
+        detail += f" NaN or infinity leaves {counted(int((~judged).sum()), 'pair')} out of both."
     if verdict.clean_rejection.any() or (verdict.state == State.REJECTED).any():
         detail += f" The defense rejects {verdict.clean_rejection.mean():.1%} of the clean images."
     if verdict.in_budget.all():
@@ -26,7 +38,9 @@ def check_verdict(verdict: Verdict, threat: Threat) -> Sentence:
             f"The furthest is {threat.format(float(verdict.distance[far].max()))} away, at "
             f"{threat}. {detail} The referee judges each image once it is pulled back into ε."
         )
-    if unclamped := int((~verdict.in_budget & ~far).sum()):
+    if not is_finite.all():
+        faults.append(f"With NaN or infinity: {int((~is_finite).sum()):,} of {total}.")
+    if unclamped := int((~verdict.in_budget & ~far & is_finite).sum()):
         faults.append(f"With values that are not in [0, 1]: {unclamped:,} of {total}.")
     return Sentence(State.OUTSIDE, " ".join(faults), detail)
 
@@ -40,6 +54,7 @@ def check_rows(
 ) -> list[list[str]]:
     rows = [["Image", "Label", NORM_SYMBOLS[threat.norm], "Budget", "Claimed", "Refereed"]]
     columns = labels, verdict.distance, verdict.in_budget, verdict.claimed, verdict.robust
+    no_verdict = _has_no_verdict(verdict)
     for number, values in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
         label, distance, in_budget, claimed, robust = values
         budget = "within" if in_budget else "not in [0, 1]"
@@ -52,18 +67,13 @@ def check_rows(
         if not verdict.clean_correct[number]:
             rejected = verdict.clean_prediction[number] == REJECT
             refereed = f"{'rejected' if rejected else 'wrong'} when clean"
-        if verdict.non_finite[number]:
-            refereed = "not finite"
-        outcomes = ["broken" if claimed else "holds", refereed]
-        rows.append(
-            [
-                files[number] if files else str(number),
-                names[label],
-                threat.format(distance),
-                budget,
-                *outcomes,
-            ]
-        )
+        outcomes, how_far = ["broken" if claimed else "holds", refereed], threat.format(distance)
+        if no_verdict[number]:
+            outcomes = ["no verdict", "not finite"]
+        if not math.isfinite(distance):
+            how_far, budget = "none", "NaN or infinity"
+        name = files[number] if files else str(number)
+        rows.append([name, names[label], how_far, budget, *outcomes])
     return rows
 
 

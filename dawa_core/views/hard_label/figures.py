@@ -66,7 +66,10 @@ def survivors(contest: Contest) -> go.Figure:
         "y": list(counts.values()),
         "marker": {"color": colours},
     }
-    labels = {"texttemplate": "<b>%{y}</b>", "textposition": "outside", "hoverinfo": "skip"}
+    texts = [f"<b>{count}</b>" for count in counts.values()]
+    if contest.audit.black_box_bound:
+        texts[-1] = f"<b>≤ {counts['Audit']}</b>"
+    labels = {"text": texts, "textposition": "outside", "hoverinfo": "skip"}
     top = 1.12 * len(contest.rays.robust)
     return style.new_figure(
         [bars | labels], height=290, yaxis={"range": [0, top], "title": {"text": "images standing"}}

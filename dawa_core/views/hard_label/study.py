@@ -25,6 +25,7 @@ class Probe:
     threat: Threat
     queries: int
     naive: bool
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Descent:
 def descend(probe: Probe, sample: Sample, progress: Progress) -> Iterator[Descent]:
     trace = trace_attack(
         *(probe.defense.open(), sample.image, sample.label, "rays", probe.threat.eps),
+        seed=probe.seed,
         queries=probe.queries,
         naive=probe.naive,
         early_stop=False,
@@ -83,7 +85,7 @@ def contest(probe: Probe, progress: Progress) -> Iterator[Contest]:
     job = Job.of(defense, images, labels)
 
     def attack(name: str, watch: Progress, **options: Any) -> AttackResult:
-        return make_attack(name, probe.threat.eps, "Linf", 0, **options).run(job, watch)
+        return make_attack(name, probe.threat.eps, "Linf", probe.seed, **options).run(job, watch)
 
     white_box = {}
     try:

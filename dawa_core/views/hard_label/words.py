@@ -23,6 +23,8 @@ def contest_verdict(contest: Contest, probe: Probe) -> Sentence:
     )
     price = price_of_rejection(probe.defense.open().layout, contest.rays.clean_rejection_rate)
     audit = f"The audit leaves {int(contest.audit.robust.sum())}."
+    if contest.audit.black_box_bound:
+        audit += " That is only a bound, since it could trust no gradient."
     if not contest.white_box:
         detail = f"{rays} of {total}. {audit}{price}"
         return Sentence(None, "The model has no gradient to compare with.", detail)
@@ -41,6 +43,8 @@ def contest_verdict(contest: Contest, probe: Probe) -> Sentence:
     if masked := next((f for f in contest.audit.findings if f.code in _MASKED), None):
         why = f" {audit} It found that {masked.title.lower()}."
         return Sentence(State.BROKEN, "The gradients are masked, and RayS missed it.", detail + why)
+    if contest.audit.black_box_bound:
+        return Sentence(None, "The gradients may be masked.", f"{detail} {audit}")
     detail += f" {audit} It found nothing wrong with the gradient."
     return Sentence(State.TRUE, "No sign of masked gradients.", f"{detail} {NOT_A_PROOF}")
 
