@@ -1,0 +1,92 @@
+"""Every page, the lesson and an export, on every bundled defense."""
+
+import base64
+import gzip
+import json
+
+import numpy as np
+import pytest
+from in_process_pages import components, markup
+from lesson_checks import SINK, WRONG, check_lesson, on_top
+from toys import run_in_process
+
+from dawa_core.models.bundled import BUNDLED, DEFAULT
+from dawa_core.ui.shell import PAGES
+from dawa_core.views.hard_label import study as hard_label
+from dawa_core.views.lesson import lesson as lessons
+from dawa_core.views.lesson.study import gather
+from dawa_core.views.subjects import DefenseRef, gallery_samples, telling_samples
+
+pytest_plugins = ["in_process_pages"]
+
+# An image that holds costs every stage of every attack. At this ε, none does.
+LARGE_EPS = "48/255"
+# The export runs the real AutoAttack for the Sink view, so the page need not.
+SHORT_RUNS = {"eps": LARGE_EPS, "steps": 5, "queries": 20, "rounds": 1}
+SHORT_RUNS |= {"left": "pgd", "marks": False}
+MEASURED = {}
+
+
+@pytest.fixture(autouse=True)
+def _measure_each_course_once(monkeypatch):
+    """Four defenses have no sink, and their lessons are all taught on the default one."""
+
+    def remembered(course, *rest):
+        if course not in MEASURED:
+            MEASURED[course] = gather(course, *rest)
+        return MEASURED[course]
+
+    monkeypatch.setattr(lessons, "gather", remembered)
+
+
+@pytest.fixture(autouse=True)
+def _coarse_decision_maps(monkeypatch):
+    monkeypatch.setattr("dawa_core.views.sink.study._MAP_SIDE", 9)
+
+
+def fragile_place(name):
+    return telling_samples(DefenseRef(name, name))[0]
+
+
+def unpacked(script):
+    return json.loads(gzip.decompress(base64.b64decode(script.read_text().split('"')[1])))
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_every_page_is_built(name, open_page, monkeypatch):
+    place = fragile_place(name)
+    monkeypatch.setattr(hard_label, "gallery_samples", lambda ref: gallery_samples(ref)[place:][:1])
+    monkeypatch.setattr("dawa_core.audit.single.QUICK_ATTACKS", ("pgd",))
+    monkeypatch.setattr("dawa_core.audit.single.SLOW_ATTACKS", ())
+    for page in PAGES.keys() - {"lesson"}:
+        app = open_page(page, defense=name, sample=place, **SHORT_RUNS)
+        assert not app.warning
+        if page == "attack":
+            assert len(components(app, "live_player")[0]["frames"]) > 1
+        else:
+            assert (name if page == "defenses" else "banner") in markup(app)
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_the_lesson_shows_the_effect_and_agrees_with_its_figures(name, open_page):
+    (lesson,) = components(open_page("lesson", defense=name), "live_lesson")
+    check_lesson(lesson)
+    assert (f"taught on {DEFAULT}" in lesson["note"]) == ("+" not in name)
+    _, pgd, autoattack, dawa, _, _ = (c["slides"][c["opening"]] for c in lesson["chapters"])
+    assert list(map(on_top, (pgd, autoattack, dawa))) == [SINK, SINK, WRONG]
+    assert len(autoattack["figure"]["data"][0]["x"]) > 20
+    if name.endswith("+reject"):
+        assert "dumm" not in json.dumps(lesson).replace("Dummy-Aware", "").lower()
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_an_export_is_whole_and_its_lesson_agrees_with_its_figures(name, tmp_path):
+    sample = gallery_samples(DefenseRef(name, name))[fragile_place(name)]
+    np.savez(tmp_path / "one.npz", images=sample.image[None].numpy(), labels=[sample.label])
+    options = "--defense", name, "--data", tmp_path / "one.npz", "--out", tmp_path
+    status, _, said = run_in_process("export", *options, "--eps", LARGE_EPS)
+    assert not status, said
+    check_lesson(unpacked(tmp_path / "recordings/0-lesson.js"))
+    assert "banner" in unpacked(tmp_path / "recordings/0-0-sink.js")["markup"]
+    for attack in ("pgd", "autoattack", "dawa"):
+        assert unpacked(tmp_path / f"recordings/0-0-{attack}.js")["frames"]
