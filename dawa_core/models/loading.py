@@ -160,10 +160,8 @@ def _detect(
     else:
         return examine(path, given, data, device, config, in_full)
     taken = {*AROUND_ANY_MODEL, *checkpoint.architecture.choices}
-    if (
-        given.architecture
-        and parse_architecture(given.architecture) != checkpoint.architecture.name
-    ):
+    own = checkpoint.architecture.name
+    if given.architecture and parse_architecture(given.architecture) != own:
         taken.discard("architecture")  # A confirmed file has its own for good.
     given.refuse_others(path.name, taken)
     return checkpoint, detect(checkpoint, given, data, in_full)

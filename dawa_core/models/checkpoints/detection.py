@@ -22,11 +22,16 @@ class Setting:
     """Stands for the value in a question, where the evidence supports none."""
 
     @classmethod
-    def given(cls, value: str) -> "Setting":
-        return cls(value, "You chose it.", is_given=True)
+    def given(cls, value: str, as_read: str = "") -> "Setting":
+        return cls(value, f"You chose it{as_read}.", is_given=True)
+
+    def short_value(self, name: str) -> str:
+        """A file can stand for a long list of class names."""
+        is_long = len(self.value) > 120 or not self.value.isprintable()
+        return "names.txt" if name == "classes" and is_long else self.value
 
     def as_flag(self, name: str) -> str:
-        return f"{flag(name)} {self.placeholder or shlex.quote(_short(name, self.value))}"
+        return f"{flag(name)} {self.placeholder or shlex.quote(self.short_value(name))}"
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,6 @@ class Detection:
     """A sign that the model is being misread, even if every setting is confirmed."""
     proposal: OutputsProposal | None = None
     """What attacked images show of the layout, where it has a sink or was in doubt."""
-
-    @property
-    def outputs(self) -> int:
-        return self.layout.width
 
     @property
     def dummy_classes(self) -> bool:
@@ -94,7 +95,7 @@ class Detection:
             classes += ", with a reject output"
         lines = [f"{self.name}: {self.architecture}, {self.parameters:,} parameters, {classes}."]
         for name, setting in self.settings.items():
-            lines.append(f"  {flag(name)[2:]} {_short(name, setting.value)}: {setting.evidence}")
+            lines.append(f"  {flag(name)[2:]} {setting.short_value(name)}: {setting.evidence}")
         lines += [f"  {note}" for note in self.notes]
         if self.clean_accuracy is not None:
             lines.append(
@@ -112,8 +113,3 @@ class Detection:
         reasons = " ".join(dict.fromkeys(sentences))
         flags = " ".join(setting.as_flag(name) for name, setting in unsure.items())
         return f"{self.name} needs your confirmation. {reasons} Confirm or correct: {flags}"
-
-
-def _short(name: str, value: str) -> str:
-    """A file can stand for a long list of class names."""
-    return "names.txt" if name == "classes" and (value[120:] or not value.isprintable()) else value

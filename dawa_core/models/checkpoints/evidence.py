@@ -88,11 +88,9 @@ def gather_evidence(checkpoint: Checkpoint, given: Overrides, data: DataSource |
         check_layout(checkpoint.name, width, names, layout)
     if names:
         source = "You chose" if given.classes is not None else f"{stated.sources['classes']} states"
-        known = layout or len(names)
-        stated_names = Evidence(
-            width, listing, [*names], f"{source} them.", known, knows_names=True
-        )
-        return _with_images(stated_names, channels)
+        reason, known = f"{source} them.", layout or len(names)
+        evidence = Evidence(width, listing, [*names], reason, known, knows_names=True)
+        return _with_images(evidence, channels)
     counts = [layout.num_classes] if layout else [width, width - 1, width / 2]
     lists = {name: known_classes(name) for name, count in CLASS_LISTS.items() if count in counts}
     if listing is not None:

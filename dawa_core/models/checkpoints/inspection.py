@@ -6,7 +6,7 @@ from dawa_core.core.layout import Layout
 from dawa_core.data.datasets import DataSource
 from dawa_core.models.checkpoints.architecture import Variant, count_parameters
 from dawa_core.models.checkpoints.checkpoint import Checkpoint
-from dawa_core.models.checkpoints.choices import LEAST_PHOTO_SIDE
+from dawa_core.models.checkpoints.choices import LEAST_PHOTO_SIDE, normalizations_for
 from dawa_core.models.checkpoints.classes import Meaning, is_default
 from dawa_core.models.checkpoints.crops import MIDDLE, WHOLE
 from dawa_core.models.checkpoints.detection import Detection, Setting
@@ -19,9 +19,11 @@ from dawa_core.models.checkpoints.options import (
     PER_IMAGE,
     SETTINGS,
     Overrides,
+    as_read,
     flag,
 )
 from dawa_core.models.checkpoints.search import Search
+from dawa_core.models.checkpoints.trials import MAX_DRIFT
 from dawa_core.models.outputs.inference import shift_in_words
 from dawa_core.models.outputs.table import Row
 
@@ -48,12 +50,12 @@ def detect(
     meaning = Meaning(search, in_full)
     layout = meaning.layout
 
-    dull = [n for n in _OBSCURE if search.choices.get(n) == architecture.choices.get(n, ())[:1]]
-    settings = {
-        name: _given(name, value) if name in given else _setting(search, name)
-        for name, value in search.best.items()
-        if name in given or name not in dull
-    } | {"classes": meaning.classes()}
+    settings = {"classes": meaning.classes()}
+    for name, value in search.best.items():
+        if name in given:
+            settings[name] = Setting.given(value, as_read(name, value))
+        elif name not in _OBSCURE or search.choices[name] != architecture.choices[name][:1]:
+            settings[name] = _setting(search, name)
     if outputs := meaning.outputs():
         settings["outputs"] = outputs if overrides.outputs is None else Setting.given(outputs.value)
     detection = Detection(
@@ -82,16 +84,10 @@ def detect(
     )
 
 
-def _given(name: str, value: str) -> Setting:
-    if name != "normalize" or "/" not in value:
-        return Setting.given(value)
-    mean, std = value.replace(",", ", ").split("/")
-    return Setting(value, f"You chose it: mean {mean} and deviation {std}.", is_given=True)
-
-
 def _warning(search: Search, row: Row, fixed: Variant) -> str | None:
     result = f"{search.checkpoint.name} gets {row.accuracy:.0%} of {search.data_name} right"
-    if "normalize" in fixed and search.doubts_normalization():
+    own, others = fixed.get("normalize"), normalizations_for(search.checkpoint, search.evidence)
+    if own and own not in search.plausible((own, *others)):
         rest = {name: value for name, value in fixed.items() if name != "normalize"}
         free = Search(search.checkpoint, search.evidence, rest)
         if free.table and free.table.best.is_far_ahead_of(row):
@@ -125,8 +121,8 @@ def _with_choices(search: Search, name: str, setting: Setting) -> Setting:
 def _setting(search: Search, name: str) -> Setting:
     checkpoint, value, doubt = search.checkpoint, search.best[name], search.doubt
     if name in checkpoint.stated.variant:
-        is_doubted = name == "normalize" and _guesses(search) and not search.evidence.is_hunch
-        if doubt and is_doubted and not checkpoint.is_confirmed:
+        is_trusted = checkpoint.is_confirmed or search.evidence.is_hunch
+        if doubt and name == "normalize" and _guesses(search) and not is_trusted:
             return Setting(value, doubt, needs_confirmation=True)
         return Setting(value, f"{checkpoint.stated.sources[name]} states it.")
     others = [each for each in search.choices[name] if each != value]
@@ -148,7 +144,7 @@ def _setting(search: Search, name: str) -> Setting:
         return Setting(value, doubt, needs_confirmation=True)
     assert search.table is not None
     result = f"{search.table.best.score} right on {search.data_name}"
-    if name in ("normalize", "architecture") and search.misfits:
+    if name in ("normalize", "architecture") and search.trial(search.best).drift > MAX_DRIFT:
         misfit = "but its batch norms saw other inputs in training than any known choice gives"
         return Setting(value, f"It gets {result}, {misfit}.", needs_confirmation=True)
     if name == "architecture" and _may_be_adapted(search):

@@ -213,6 +213,14 @@ def normalization_text(mean: Numbers, std: Numbers) -> str:
     return "/".join(",".join(f"{value:.9g}" for value in values) for values in (mean, std))
 
 
+def as_read(setting: str, value: str) -> str:
+    """What typed numbers were taken for, as the end of a sentence. Other values are plain."""
+    if setting != "normalize" or "/" not in value:
+        return ""
+    mean, std = value.replace(",", ", ").split("/")
+    return f": mean {mean} and deviation {std}"
+
+
 def parse_shape(size: Size, channels: int) -> tuple[int, int, int]:
     """From `224`, height x width as `28x20`, or with the channels first as `1x28x20`."""
     text = str(size) if isinstance(size, str | int) else "x".join(map(str, size))

@@ -4,6 +4,7 @@ One setting is varied at a time. Its usual value stands until another beats it, 
 it does not beat in turn are its rivals. No variant is run twice on the same images.
 """
 
+from functools import partial
 from itertools import product
 
 import torch
@@ -11,15 +12,15 @@ import torch
 from dawa_core.data.datasets import Dataset, read_listing
 from dawa_core.models.checkpoints.architecture import Variant
 from dawa_core.models.checkpoints.checkpoint import Checkpoint
-from dawa_core.models.checkpoints.choices import choices_for, normalizations_for
+from dawa_core.models.checkpoints.choices import choices_for
 from dawa_core.models.checkpoints.evidence import Evidence
 from dawa_core.models.checkpoints.trials import (
-    MAX_DRIFT,
     Trial,
     count_multiply_adds,
     fits_far_better,
     run_network,
 )
+from dawa_core.models.outputs.readings import Known, Reading
 from dawa_core.models.outputs.responses import Responses
 from dawa_core.models.outputs.table import Table, weigh
 
@@ -41,13 +42,11 @@ class Search:
         self.best = {name: values[0] for name, values in self.choices.items()}
         self.data_name = evidence.images.name if evidence.images else ""
         self._samples: dict[tuple[object, ...], Dataset] = {}
-        self._readings, self._known = evidence.readings, evidence.known
-        self.table = self._search(len(evidence.images.labels)) if evidence.images else None
+        self.table = self._search(evidence.readings, evidence.known) if evidence.images else None
         """The best variant's readings, on as many images as are reported."""
-        if evidence.images and self.table and (best := self.table.best).reading.is_fitted:
+        if self.table and (best := self.table.best).reading.is_fitted:
             # Under the usual readings, the labels told the variants apart badly or not at all.
-            self._readings, self._known = [best.reading], best.layout
-            self.table = self._search(len(evidence.images.labels))
+            self.table = self._search([best.reading], best.layout)
 
     @property
     def affordable(self) -> int:
@@ -72,12 +71,21 @@ class Search:
             self._samples[key] = read_listing(self.evidence.images, None, shape, count)
         return self._samples[key]
 
+    def trial(self, variant: Variant, count: int = _REPORTED_IMAGES) -> Trial:
+        count = min(count, self._most)
+        if (key := (*variant.items(), count)) not in self._trials:
+            data, network = self.sample(variant, count), self.checkpoint.network(variant)
+            parts, drift = run_network(network, data, self.checkpoint.device)
+            table = self._weigh(Responses.of(data.labels, torch.cat(parts)))
+            self._trials[key] = Trial(table.best, drift)
+        return self._trials[key]
+
     def rivals(self, name: str, only_better_looking: bool) -> list[str]:
         rivals = []
         for other in (self.best | {name: value} for value in self.choices[name]):
             if other == self.best or self._winner(self.best, other) == self.best:
                 continue
-            ours, theirs = self._trial(self.best, _MOST_IMAGES), self._trial(other, _MOST_IMAGES)
+            ours, theirs = self.trial(self.best, _MOST_IMAGES), self.trial(other, _MOST_IMAGES)
             looks_better = theirs.lead_over(ours) > (0 if 0 < theirs.drift <= ours.drift else 2)
             # Two crops are one function on images that need none.
             differs = not ours.losses.equal(theirs.losses)
@@ -85,18 +93,7 @@ class Search:
                 rivals.append(other[name])
         return rivals
 
-    @property
-    def misfits(self) -> bool:
-        """Whether the batch norms saw other inputs in training."""
-        return self._trial(self.best, _REPORTED_IMAGES).drift > MAX_DRIFT
-
-    def doubts_normalization(self) -> bool:
-        own = self.best["normalize"]
-        return own not in self._plausible(
-            (own, *normalizations_for(self.checkpoint, self.evidence))
-        )
-
-    def _plausible(self, normalizations: tuple[str, ...]) -> set[str]:
+    def plausible(self, normalizations: tuple[str, ...]) -> set[str]:
         """Those that the first batch norm does not rule out, at the size that suits each best."""
         drifts: dict[str, float] = {}
         for name, size in product(normalizations, self.choices["size"]):
@@ -106,11 +103,13 @@ class Search:
             drifts[name] = min(drift, drifts.get(name, drift))
         return {name for name in drifts if not fits_far_better(min(drifts.values()), drifts[name])}
 
-    def _search(self, images: int) -> Table:
-        self._most = min(images, self.affordable, _MOST_IMAGES)
+    def _search(self, readings: list[Reading], known: Known) -> Table:
+        assert self.evidence.images is not None
+        self._weigh = partial(weigh, readings=readings, known=known, fits=False)
+        self._most = min(len(self.evidence.images.labels), self.affordable, _MOST_IMAGES)
         self._trials: dict[tuple[object, ...], Trial] = {}
         usual, *others = self.choices["normalize"]
-        kept = self._plausible((usual, *others))
+        kept = self.plausible((usual, *others))
         kept |= _SIMILAR if kept & _SIMILAR else set()
         # The usual one always gets a hearing, since a frozen batch norm recalls other training.
         self.choices["normalize"] = usual, *(each for each in others if each in kept)
@@ -121,7 +120,7 @@ class Search:
                 if name != "head":  # It changes the predictions too little for labels to judge.
                     self.best = self._best_for(name, follows_hints)
         # Outputs are fitted only now, since a fit can make up for a wrong variant.
-        responses = self._trial(self.best, _REPORTED_IMAGES).row.responses
+        responses = self.trial(self.best).row.responses
         return weigh(responses, self.evidence.readings, self.evidence.known)
 
     def _best_for(self, name: str, follows_hints: bool) -> Variant:
@@ -129,7 +128,7 @@ class Search:
         for other in others:
             winner = self._winner(best, other)
             if winner is None and follows_hints:
-                ours, theirs = self._trial(best, _FIRST_IMAGES), self._trial(other, _FIRST_IMAGES)
+                ours, theirs = self.trial(best, _FIRST_IMAGES), self.trial(other, _FIRST_IMAGES)
                 winner = other if ours.row.guesses and theirs.drift < ours.drift else None
             best = winner or best
         return best
@@ -139,7 +138,7 @@ class Search:
         pair = {one["normalize"], other["normalize"]}
         by_drift = len(pair) == 1 or not pair <= _SIMILAR
         for count in (_FIRST_IMAGES, _REPORTED_IMAGES, _MOST_IMAGES):
-            ours, theirs = self._trial(one, count), self._trial(other, count)
+            ours, theirs = self.trial(one, count), self.trial(other, count)
             if ours.beats(theirs, by_drift):
                 return one
             if theirs.beats(ours, by_drift):
@@ -147,13 +146,3 @@ class Search:
             if ours.row.guesses and theirs.row.guesses and count > _FIRST_IMAGES:
                 break
         return None
-
-    def _trial(self, variant: Variant, count: int) -> Trial:
-        count = min(count, self._most)
-        if (key := (*variant.items(), count)) not in self._trials:
-            data, network = self.sample(variant, count), self.checkpoint.network(variant)
-            parts, drift = run_network(network, data, self.checkpoint.device)
-            responses = Responses.of(data.labels, torch.cat(parts))
-            table = weigh(responses, self._readings, self._known, fits=False)
-            self._trials[key] = Trial(table.best, drift)
-        return self._trials[key]
