@@ -160,7 +160,9 @@ def captions(
 
 def how_to_read(words: Vocabulary) -> str:
     """Markdown. A model without a sink gets the paper's case, for comparison."""
+    choice = "PGD"
     if not words.layout.has_sink:
+        choice = "PGD and a defense with dummies"
         words = Vocabulary(words.names, Layout.with_dummies(len(words.names)))
     sink = rf"\mathit{{{words.sink_subscript}}}"
     return rf"""
@@ -179,5 +181,5 @@ $$\text{{loss}} = \alpha\,\mathrm{{CE}}(s,\,y) + (1-\alpha)\,\mathrm{{CE}}(s,\,{
 Here $s$ is the logits, divided by the gap between the top two, and $\mathrm{{CE}}$ is
 cross-entropy. With more than two safe outputs, the weights are a softmax over all of them. No pixel
 may move by more than $\varepsilon$. The first break is the attack's result; the plots go on so that
-you can see where it was heading. Choose PGD to watch an attack settle for the sink.
+you can see where it was heading. Choose {choice} to watch an attack settle for the sink.
 """

@@ -20,7 +20,8 @@ def descent_panel(descent: Descent, probe: Probe) -> Panel:
 
 
 def contest_panels(contest: Contest, probe: Probe) -> dict[str, Panel]:
-    who = "PGD and DAWA use gradients. RayS sees labels. The audit looks inside."
+    white_box = "use gradients" if contest.white_box else "have no gradient to start with"
+    who = f"PGD and DAWA {white_box}. RayS sees labels. The audit looks inside."
     how_far = adbd_remark(contest, probe)
     return {
         "survivors": Panel("The gallery: who is left?", who, survivors(contest)),

@@ -2,6 +2,7 @@
 
 from dawa_core.attacks.registry import ATTACKS
 from dawa_core.core.layout import State
+from dawa_core.core.referee import BEYOND_LUCK
 from dawa_core.support.text import counted
 from dawa_core.views.hard_label.study import Contest, Descent, Probe
 from dawa_core.views.sentence import NOT_A_PROOF, Sentence, Vocabulary, price_of_rejection
@@ -35,7 +36,8 @@ def contest_verdict(contest: Contest, probe: Probe) -> Sentence:
         f"standing. {rays}.{price}"
     )
     model = "Behind its disguise, this model" if probe.defense.disguise else "This model"
-    if left < standing:
+    # On a randomized model, the referee's draws alone can part two equal attacks.
+    if left < standing and (best.accuracy - contest.rays.accuracy > BEYOND_LUCK).any():
         why = " An attack that knows less should never do better: the gradients mislead."
         return Sentence(State.BROKEN, f"{model} is falsely robust.", detail + why)
     if not standing:
@@ -52,7 +54,7 @@ def contest_verdict(contest: Contest, probe: Probe) -> Sentence:
 def adbd_remark(contest: Contest, probe: Probe) -> str:
     distances = contest.rays.details.get("boundary_distance")
     never = 0 if distances is None else int(distances.isinf().sum())
-    if never == len(contest.rays.robust):
+    if never == int(contest.rays.verdict.clean_correct.sum()):
         return "RayS changed no image's label, so there is no ADBD."
     apart = f" {counted(never, 'image')} that it never flipped stand apart." * bool(never)
     adbd = probe.threat.format(contest.rays.adbd or 0)
