@@ -99,6 +99,20 @@ def test_a_cell_opens_its_own_attack_beside_the_recorded_outcome(visit):
     expect(page).to_have_url(re.compile(r"/benchmark\?run=gallery&cell=audit$"))
 
 
+def test_back_from_a_fragile_image_returns_to_it(visit):
+    page = visit("audit?subject=data&defense=cifar10/undefended&limit=2", width=360, height=740)
+    press(page, "Start the audit")
+    expect(page.get_by_role("button", name="HTML report")).to_be_enabled()
+    settled(page)
+    fragile = page.locator(".fragile button").last
+    expect(fragile).not_to_be_in_viewport()
+    fragile.click()
+    expect(page.get_by_role("heading", name="Is this image safe")).to_be_in_viewport()
+    expect(page.locator(".fragile")).to_have_count(0)
+    page.go_back()
+    expect(fragile).to_be_in_viewport()
+
+
 def test_on_a_phone_step_stays_put_with_the_plots_in_sight(visit):
     page = visit("?steps=8&sample=2#iteration=0", width=360, height=740)
     plotted(page, 1)

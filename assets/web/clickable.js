@@ -5,6 +5,8 @@ export default function ({ parentElement, data, setTriggerValue }) {
     const button = event.target.closest("button[value]");
     if (button) setTriggerValue("picked", button.value);
     root.clicked = Boolean(button);
+    // A thumbnail opens a view of its own in this one's place.
+    if (button?.matches(".thumbnail")) root.closest("[data-testid=stMain]").scrollTo({ top: 0 });
   };
   if (root.drawn === data.html) return;
   root.innerHTML = root.drawn = data.html;
