@@ -23,6 +23,7 @@ from dawa_core.models.bundled import DEFAULT
 
 MARKUP = '<img src=x onerror="window.ran=1"></script>'
 ALPHA = "document.querySelector('.lesson .plot').data[3].y"
+TOP = "(part) => Math.round(part.getBoundingClientRect().top + scrollY)"
 PIXELS = """(image) => image.decode().then(() => {
   const context = new OffscreenCanvas(32, 32).getContext('2d');
   context.drawImage(image, 0, 0);
@@ -123,7 +124,10 @@ def test_the_lesson_and_the_player_show_what_was_measured(read, site, steps, wid
             page.locator(".lesson input").fill("0")
             expect(outcome).to_contain_text("With no attack, the answer is “ship”")
             expect(page.locator(".lesson .right")).to_have_text("“ship” has the top score")
-            page.locator(".lesson input").fill("5")
+            slider = page.locator(".lesson input")
+            place = slider.evaluate(TOP)
+            slider.fill("5")
+            assert slider.evaluate(TOP) == place
             expect(outcome).to_contain_text("The image is broken.")
             expect(page.locator("[data-part=question]")).to_contain_text("ε = 16")
             expect(page.locator(".lesson .right")).to_contain_text("A wrong class")

@@ -106,7 +106,7 @@ class Lesson {
     const { question, right, moral } = chapter.slides[parts.slider.value].answer;
     const asked = chapter.slides[chapter.opening].answer;
     const isAsked = question === asked.question && right === asked.right;
-    parts.question.textContent = question;
+    parts.question.textContent = question.replace(" = ", "\u00a0=\u00a0");
     drawProse(parts.moral, moral);
     [...parts.choices.children].forEach((button, n) => {
       Object.assign(button, { ariaPressed: String(isAsked && n === guess), ariaDisabled: String(revealed) });
