@@ -11,6 +11,7 @@ from shared import parser, report, test_images
 
 import dawa_core as dawa
 from dawa_core.attacks.job import Job
+from dawa_core.attacks.results import no_progress
 from dawa_core.audit.cascade import ROUNDS, Cascade
 from dawa_core.audit.inspection import inspect
 from dawa_core.core.threat import Threat
@@ -25,12 +26,12 @@ for case in arguments.cases:
     name, _, eps = case.partition("@")
     job = Job.of(dawa.load_defense(name), *test_images(arguments, name, 1000))
     with job.computing():
-        cascade = Cascade(job, Threat.of(eps or None), job.batch(job.attackable), inspect(job).c, 0)
+        batch, c = job.batch(job.clean.attackable.nonzero()[:, 0]), inspect(job, job.order).c
+        cascade = Cascade(job, Threat.of(eps or None), batch, c, seed=0)
         for plan in ROUNDS:
             pairs = cascade.choose(replace(plan, closeness=plan.closeness * arguments.wider))
             standing, before = cascade.found.unbroken, cascade.closeness.clone()
-            for _ in cascade.run(plan, pairs):
-                pass
+            cascade.run(plan, no_progress, pairs)
             fell = standing & ~cascade.found.unbroken
             closers = before.masked_fill(cascade.gap >= 0, torch.inf).view(-1, len(fell)).amin(0)
             closed = closers[fell & (closers < 1e30)]

@@ -34,7 +34,7 @@ def imagenet_model(name):
 def seconds_to_open(defense, images, labels):
     job = Job.of(defense, images, labels)
     with job.computing():
-        return timed(lambda: Race(job, defense).run())[1]
+        return timed(lambda: Race(job, job.order, job.model).run())[1]
 
 
 def row(name, defense, images, labels, eps):

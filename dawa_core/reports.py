@@ -7,36 +7,37 @@ from typing import Any
 from torch import Tensor
 
 from dawa_core.attacks.job import Job
+from dawa_core.attacks.outcomes import Outcomes, no_pixels
 from dawa_core.attacks.results import Progress, no_progress
+from dawa_core.attacks.sweep import Store
 from dawa_core.audit.run import Audit, AuditReport, make_audit
-from dawa_core.bench.full_audit import complete
-from dawa_core.bench.outcomes import outcomes_of
+from dawa_core.audit.stages import FULL, run_stages
 from dawa_core.bench.plan import Cell, Plan, PlannedDefense
 from dawa_core.bench.scores import Score
 from dawa_core.core.defense import Defense
 from dawa_core.data.datasets import Dataset
-from dawa_core.models.outputs.check import check_default_layout
-from dawa_core.support.devices import Device
+from dawa_core.support.devices import CPU, Device
 from dawa_core.support.errors import DawaError
 from dawa_core.support.files import check_writable
-from dawa_core.support.hashes import pixel_hash
 
 
 @dataclass(frozen=True)
 class _Audited:
-    """The caller's own objects, not copies."""
+    """The caller's own objects, not copies, and what they were when they were audited."""
 
     audit: Audit
     defense: Defense
     data: Dataset
     device: Device
+    planned: PlannedDefense
+    inspected_on: Tensor
 
 
 class SavableReport(AuditReport):
     """An AuditReport that still knows its model and images."""
 
     _audited: _Audited | None = None
-    _score: Score | None = None
+    _in_full: Outcomes | None = None
 
     def save(self, folder: str | Path, *, progress: Progress = no_progress) -> Path:
         """Write report.html and audit.json, and give the path of the first.
@@ -50,58 +51,65 @@ class SavableReport(AuditReport):
             progress: Called with the share done and the stage's name. Raising from it cancels.
         """
         # Here, since templates and figures are slow to import.
-        from dawa_core.views.audit.data_set.record import make_record
-        from dawa_core.views.audit.data_set.report import call_for, check_folder, write_report
+        from dawa_core.views.audit.data_set.report import check_folder, write_report
 
         folder, audited = Path(folder).expanduser(), self._unchanged()
-        plan = self._plan(audited)
         check_writable(folder)
-        check_folder(folder, plan)
-        self._score = self._score or self._in_full(audited, plan, progress)
-        record = make_record(plan, [self._score], call_for(plan))
-        return write_report(folder, record, [audited.data])
+        check_folder(folder, self._plan(audited, full=True))
+        if self._in_full is None:
+            self._in_full = self._completed(audited, progress)
+        return write_report(folder, self._record(audited), [audited.data])
 
     def so_far(self) -> tuple[dict[str, Any], Dataset]:
         """Its record and its images, with no further attack: in full only once it is saved."""
-        from dawa_core.views.audit.data_set.record import make_record
-        from dawa_core.views.audit.data_set.report import call_for
-
         audited = self._unchanged()
-        plan = replace(self._plan(audited), full=self._score is not None)
-        own = Score(plan.cells[0], plan.defenses[0], plan.steps, plan.seed, outcomes_of(self))
-        return make_record(plan, [self._score or own], call_for(plan)), audited.data
+        return self._record(audited), audited.data
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled report holds the results alone: many models cannot be pickled."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def _unchanged(self) -> _Audited:
+        if not len(self):
+            raise DawaError("The audit had no images, so there is nothing to report.")
         if (audited := self._audited) is None:
             raise DawaError("This copy of the report has no model. Save the one from run_audit.")
-        if not len(audited.data):
-            raise DawaError("The audit had no images, so there is nothing to report.")
-        now = audited.defense.weight_hash, pixel_hash(audited.data.pixels)
-        if now != (self.provenance.weight_hash, self.provenance.pixel_hash):
-            raise DawaError("The weights or the images have changed since the audit. Run it again.")
+        then = audited.planned
+        now = PlannedDefense.of(then.name, audited.defense, audited.data)
+        if then.hashes != now.hashes:
+            raise DawaError("The model or the images have changed since the audit. Run it again.")
         return audited
 
-    def _plan(self, audited: _Audited) -> Plan:
-        audit, name = audited.audit, audited.defense.name
+    def _plan(self, audited: _Audited, full: bool) -> Plan:
+        audit, name = audited.audit, audited.planned.name
         return Plan(
-            [PlannedDefense.of(name, audited.defense, audited.data)],
+            [audited.planned],
             [Cell(name, audit.name, audit.threat.norm, audit.threat.eps)],
             seed=audit.seed,
-            chunk=len(audited.data),
             provenance={"device": self.provenance.device, "versions": self.provenance.versions},
             level=audit.level,
-            full=True,
+            full=full,
         )
 
-    def _in_full(self, audited: _Audited, plan: Plan, progress: Progress) -> Score:
-        job = Job.of(audited.defense, audited.data.pixels, audited.data.labels, audited.device)
-        report, more = complete(audited.audit, job, self, progress)
-        outcomes = outcomes_of(report) | more
-        return Score(plan.cells[0], plan.defenses[0], plan.steps, plan.seed, outcomes)
+    def _record(self, audited: _Audited) -> dict[str, Any]:
+        from dawa_core.views.audit.data_set.record import make_record
+        from dawa_core.views.audit.data_set.report import call_for
+
+        plan = self._plan(audited, full=self._in_full is not None)
+        outcomes = self._own_outcomes() if self._in_full is None else self._in_full
+        return make_record(plan, [Score.of(plan, 0, outcomes)], call_for(plan))
+
+    def _own_outcomes(self) -> Outcomes:
+        return replace(self, adversarial=no_pixels(len(self))).to(CPU).copy()
+
+    def _completed(self, audited: _Audited, progress: Progress) -> Outcomes:
+        """The audit goes on from where it stopped, with the stages that only a report needs."""
+        job = Job.on(audited.defense, audited.data, audited.device)
+        state = audited.audit.begin(job, Store(keeps_images=False), audited.inspected_on)
+        state.outcomes = self._own_outcomes()
+        run_stages(state, FULL, progress)
+        audited.audit.conclude(job, state.outcomes)
+        return state.outcomes
 
 
 def run_audit(
@@ -131,8 +139,10 @@ def run_audit(
         progress: Called with the share done and the stage's name. Raising from it cancels.
     """
     audit, job = make_audit(eps, norm, seed, level), Job.of(defense, images, labels, device)
-    check_default_layout(defense, job.images.__getitem__, job.labels)
-    report = SavableReport(**vars(audit.run(job, progress)))
-    data = Dataset("", job.images, job.labels.clone(), defense.class_names)
-    report._audited = _Audited(audit, defense, data, device)
+    state = audit.begin(job)
+    run_stages(state, audit.stages, progress)
+    report = SavableReport(**vars(audit.report(state)))
+    if len(job):
+        planned = PlannedDefense.of(defense.name, defense, job.data)
+        report._audited = _Audited(audit, defense, job.data, device, planned, state.inspection.rows)
     return report

@@ -17,8 +17,8 @@ from toys import (
 )
 
 import dawa_core as dawa
-from dawa_core.attacks.candidates import Candidates
-from dawa_core.audit import black_box, search
+from dawa_core.audit import doubting, explaining, searching, stages
+from dawa_core.audit.run import Audit
 from dawa_core.core.findings import TITLES
 from dawa_core.data.images import read_image
 from dawa_core.views.audit.report import audit_files
@@ -35,7 +35,7 @@ def plain(flagship, gallery):
 
 @pytest.fixture
 def _short_black_box(monkeypatch):
-    monkeypatch.setattr(black_box, "QUERIES", 300)
+    monkeypatch.setattr(doubting, "QUERIES", 300)
 
 
 def test_it_is_at_least_as_strong_as_dawa_mt_and_names_the_sink(plain, flagship, gallery):
@@ -133,7 +133,7 @@ def test_with_no_gradient_it_gives_a_black_box_bound_or_follows_a_surrogate(cut)
 
 @pytest.fixture
 def _without_gradient_checks(monkeypatch):
-    monkeypatch.setattr(search.Checks, "failure", lambda *_, **__: None)
+    monkeypatch.setattr(doubting.Checks, "failure", lambda *_, **__: None)
 
 
 @pytest.mark.usefixtures("_short_black_box", "_without_gradient_checks")
@@ -146,7 +146,7 @@ def test_a_lying_gradient_is_caught_by_the_black_box_check():
 
 @pytest.mark.usefixtures("_short_black_box", "_without_gradient_checks")
 def test_what_a_late_batch_reveals_reaches_the_earlier_survivors(monkeypatch):
-    monkeypatch.setattr("dawa_core.attacks.base.chunk_size", lambda *_: 3)
+    monkeypatch.setattr("dawa_core.audit.state.chunk_size", lambda *_: 3)
     module, (images, labels, eps), holds = linear_case(
         sealed=True, before=lambda x: 2 * x.detach() - x
     )
@@ -285,16 +285,14 @@ def test_every_finding_has_its_paragraph_in_the_docs():
 
 
 def test_a_row_that_beats_the_audit_changes_the_verdict_and_is_a_finding(monkeypatch):
-    monkeypatch.setattr(
-        search.AuditSearch, "__call__", lambda _, batch, __: Candidates.of(batch[0])
-    )
+    monkeypatch.setattr(Audit, "stages", {searching.judge_as_they_are: 1})
     first, *_, last = dawa.audit_image(trap(), GREY, 0, quick=True)
     assert (first.robust, last.robust) == (True, False)
     assert "DAWA broke 1 image" in last.report.findings[-1].evidence
 
 
 def test_a_row_that_ends_in_the_sink_raises_the_finding(monkeypatch):
-    monkeypatch.setattr(search.AuditSearch, "_look_for_sink", lambda *_: None)
+    monkeypatch.delitem(stages.STANDARD, explaining.look_for_the_sink)
     first, *_, last = dawa.audit_image(trap(), GREY, 0, quick=True)
     assert not first.report.findings
     assert [finding.code for finding in last.report.findings] == ["dummy-sink"]

@@ -23,7 +23,7 @@ from toys import (
 )
 
 import dawa_core as dawa
-from dawa_core.backends import tuning
+from dawa_core.backends import prepared
 from dawa_core.support.batching import Batcher
 from dawa_core.support.devices import CPU, reproducible
 
@@ -191,8 +191,8 @@ def test_a_comma_that_could_be_decimal_or_not_is_refused(option, tmp_path):
 
 
 def test_a_run_tunes_its_model_once(tmp_path, monkeypatch):
-    tunings, speed_up = [], tuning._speed_up
-    monkeypatch.setattr(tuning, "_speed_up", lambda *given: tunings.append(1) or speed_up(*given))
+    tunings, speed_up = [], prepared.sped_up
+    monkeypatch.setattr(prepared, "sped_up", lambda *given: tunings.append(1) or speed_up(*given))
     assert bench(tmp_path, "--attacks=pgd,dawa,audit", "--chunk=2")[0] == 0
     assert len(tunings) == 1
     assert len(list(dawa.audit_image(trap(), GREY, 0, quick=True))) == 6

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import binomtest
-from toys import ROOT, command, linear, random_images, run_command
+from toys import ROOT, command, linear, random_images, run_command, run_toy_plan
 
 import dawa_core as dawa
 from dawa_core.bench import tables
+from dawa_core.bench.arrays import to_arrays
 from dawa_core.bench.folder import RunFolder
 from dawa_core.bench.plan import Plan, PlannedDefense, make_cells
-from dawa_core.bench.runner import run_plan
 from dawa_core.bench.scores import Share, lines_of, read_scores
 from dawa_core.data.datasets import Dataset
 
@@ -34,7 +34,7 @@ def outcomes(path):
         if name == "stages"
         else values.tolist()
         for score in cells
-        for name, values in score.outcomes.items()
+        for name, values in to_arrays(score.outcomes).items()
         if name != "seconds"
     }
 
@@ -97,7 +97,7 @@ def test_a_run_repeats_on_its_images_from_a_shuffled_copy(plain_run, gallery, tm
 
 def toy_run(name="toy", attacks=("pgd", "dawa"), weights=0, images=0, **settings):
     defense, pixels = dawa.Defense(linear(6, seed=weights), 3), random_images(12, seed=images)
-    data = Dataset("toys", pixels, defense.predict(pixels), defense.class_names)
+    data = Dataset("toys", pixels, linear(6)(pixels).argmax(1) % 3, defense.class_names)
     planned_defenses = [PlannedDefense.of(name, defense, data)]
     cells = make_cells(planned_defenses, attacks, [0.02], [2.0], "Linf")
     return Plan(planned_defenses, cells, **{"steps": 5, "chunk": 4} | settings), {
@@ -116,10 +116,10 @@ def toy_run(name="toy", attacks=("pgd", "dawa"), weights=0, images=0, **settings
     ],
 )
 def test_resuming_as_another_run_is_refused(change, named, tmp_path):
-    run_plan(*toy_run(), RunFolder(tmp_path))
+    run_toy_plan(*toy_run(), RunFolder(tmp_path))
     before = outcomes(tmp_path)
     with pytest.raises(dawa.DawaError, match=f"other {named}"):
-        run_plan(*toy_run(**change), RunFolder(tmp_path))
+        run_toy_plan(*toy_run(**change), RunFolder(tmp_path))
     assert outcomes(tmp_path) == before
 
 
@@ -128,26 +128,26 @@ def test_the_same_weights_in_another_network_are_another_run():
     defense, data = loaded["toy"]
     defense.module.append(torch.nn.Tanh())
     other = replace(plan, defenses=[PlannedDefense.of("toy", defense, data)])
-    assert plan.difference(other) == "outputs from the same weights"
+    assert plan.other_model(other) == "outputs from the same weights"
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
     plan, loaded = toy_run()
-    with RunFolder(tmp_path).owned(plan):
+    with RunFolder(tmp_path).locked():
         assert RunFolder(tmp_path).is_running
         with pytest.raises(dawa.DawaError, match="Another run"):
-            run_plan(plan, loaded, RunFolder(tmp_path))
+            run_toy_plan(plan, loaded, RunFolder(tmp_path))
     assert not RunFolder(tmp_path).is_running
 
 
 def test_somebody_elses_table_is_not_overwritten(tmp_path):
     (tmp_path / "table.csv").write_text("mine")
     with pytest.raises(dawa.DawaError, match="no run's"):
-        run_plan(*toy_run(), RunFolder(tmp_path))
+        run_toy_plan(*toy_run(), RunFolder(tmp_path))
 
 
 def test_a_full_disk_leaves_earlier_results_readable(tmp_path, monkeypatch):
-    writes = iter(range(5))  # The plan, and four of the six chunks.
+    writes = iter(range(6))  # The plan, the first cell's three chunks and their sum, and one more.
 
     def fsync(_):
         if next(writes, None) is None:
@@ -156,32 +156,34 @@ def test_a_full_disk_leaves_earlier_results_readable(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
         with pytest.raises(dawa.DawaError, match="No space left"):
-            run_plan(*toy_run(), RunFolder(tmp_path))
+            run_toy_plan(*toy_run(), RunFolder(tmp_path))
     assert [score.cell.attack for score in read_scores([RunFolder(tmp_path)])] == ["pgd"]
-    run_plan(*toy_run(), RunFolder(tmp_path))
+    run_toy_plan(*toy_run(), RunFolder(tmp_path))
     assert len(read_scores([RunFolder(tmp_path)])) == 2
 
 
 def test_a_cancelled_run_resumes_and_keeps_its_images_on_request(tmp_path):
     (plan, loaded), folder = toy_run(save_images=True), RunFolder(tmp_path)
     with pytest.raises(dawa.DawaError, match="cancelled"):
-        run_plan(plan, loaded, folder, progress=lambda done, _: folder.ask_to_cancel(done > 0.4))
-    assert 0 < len(folder.missing(plan)) < 6
-    run_plan(plan, loaded, folder)
+        run_toy_plan(
+            plan, loaded, folder, progress=lambda done, _: folder.ask_to_cancel(done > 0.4)
+        )
+    assert (folder.is_complete, folder.stored_so_far > 0) == (False, True)
+    run_toy_plan(plan, loaded, folder)
     defense, data = loaded["toy"]
     saved = torch.cat(
         [torch.from_numpy(np.load(f)["images"]) for f in sorted(tmp_path.glob("adversarial/001-*"))]
     )
     verdict = dawa.verify(defense, data.images(), data.labels, saved, 0.02)
-    assert verdict.robust.tolist() == read_scores([folder])[1].outcomes["robust"].tolist()
+    assert verdict.robust.tolist() == read_scores([folder])[1].outcomes.robust.tolist()
 
 
 def test_a_run_can_be_cancelled_before_it_has_begun(tmp_path):
     folder = RunFolder(tmp_path)
     folder.ask_to_cancel()
     with pytest.raises(dawa.DawaError, match="cancelled"):
-        run_plan(*toy_run(), folder)
-    run_plan(*toy_run(), folder)
+        run_toy_plan(*toy_run(), folder)
+    run_toy_plan(*toy_run(), folder)
     assert folder.is_complete
 
 
@@ -202,18 +204,20 @@ def test_the_interval_is_scipys(right, images):
 def test_wilson_interval_worst_case_and_curve_by_hand(tmp_path):
     share = Share.of(np.array([1.0] * 5 + [0.0] * 5))
     assert (share.low, share.high) == pytest.approx((0.2366, 0.7634), abs=1e-4)
-    run_plan(*toy_run(), RunFolder(tmp_path))
+    run_toy_plan(*toy_run(), RunFolder(tmp_path))
     (line,) = lines_of(read_scores([RunFolder(tmp_path)]))
-    clean = {"clean_accuracy": np.array([1.0, 1, 1, 0])}
-    first = clean | {"accuracy": np.array([1.0, 1, 0, 0]), "success_at": np.array([-1, -1, 2, 0])}
-    second = clean | {"accuracy": np.array([1.0, 0, 1, 0])}
+    first, second = (score.outcomes.take(torch.arange(4)) for score in line.scores)
+    for each, accuracy in ((first, [1.0, 1, 0, 0]), (second, [1.0, 0, 1, 0])):
+        each.verdict.clean_accuracy[:] = torch.tensor([1.0, 1, 1, 0])
+        each.accuracy[:] = torch.tensor(accuracy)
+    first.success_at[:] = torch.tensor([-1, -1, 2, 0])
     scores = [replace(s, outcomes=o) for s, o in zip(line.scores, (first, second), strict=True)]
     assert replace(line, scores=scores).worst_case.value == 0.25
     assert scores[0].curve() == [0.75, 0.75, 0.5, 0.5, 0.5, 0.5]
 
 
 def test_names_stay_text_in_every_table(tmp_path):
-    run_plan(*toy_run(name=r"=A1|[x](y)_\input{z}%"), RunFolder(tmp_path))
+    run_toy_plan(*toy_run(name=r"=A1|[x](y)_\input{z}%"), RunFolder(tmp_path))
     lines = lines_of(read_scores([RunFolder(tmp_path)]))
     assert list(csv.reader(io.StringIO(tables.to_csv(lines))))[1][0].startswith("'=A1")
     assert r"=A1\|\[x\]\(y\)\_\\input\{z\}%" in tables.to_markdown(lines)
@@ -227,7 +231,7 @@ def test_a_surrogate_makes_it_another_run():
         Plan([PlannedDefense.of("mine", dawa.Defense(linear(3), 3, surrogate=aid), data)], [])
         for aid in (None, linear(3))
     )
-    assert (plain.difference(plain), plain.difference(aided)) == (
+    assert (plain.other_model(plain), plain.other_model(aided)) == (
         None,
         "surrogates or smooth outputs",
     )

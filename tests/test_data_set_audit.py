@@ -26,12 +26,12 @@ from toys import (
 
 import dawa_core as dawa
 from dawa_core.attacks.job import Job
-from dawa_core.attacks.results import no_progress
-from dawa_core.audit.run import make_audit
-from dawa_core.bench import full_audit, runner
+from dawa_core.audit import rivals, searching, stages
+from dawa_core.audit.run import Audit
 from dawa_core.bench.comparison import Comparison
-from dawa_core.bench.folder import RunFolder
+from dawa_core.bench.folder import CellStore, RunFolder
 from dawa_core.bench.scores import lines_of, read_scores
+from dawa_core.support.hashes import in_hash_order
 from dawa_core.views.audit.data_set.record import read_record
 from dawa_core.views.benchmark.figures import panels
 
@@ -120,22 +120,31 @@ def test_the_recorded_command_repeats_it(audit):
 
 
 def test_an_interrupted_audit_shows_its_first_images_and_resumes(audit, monkeypatch, tmp_path):
-    arguments, attack_chunk, chunks = ("--defense", CENTRED, "--chunk=5"), runner.attack_chunk, []
+    arguments, keep, kept = ("--defense", CENTRED, "--chunk=5"), CellStore.keep, []
 
-    def failing_once(plan, unit, *rest):
-        chunks.append(unit[1])
-        if chunks == [0, 1]:
+    def failing_once(store, chunk, outcomes):
+        kept.append(chunk.name)
+        if len(kept) == 2:
             raise dawa.DawaError("Interrupted.")
-        return attack_chunk(plan, unit, *rest)
+        keep(store, chunk, outcomes)
 
-    monkeypatch.setattr(runner, "attack_chunk", failing_once)
+    monkeypatch.setattr(CellStore, "keep", failing_once)
     assert audit(*arguments, "--out=out")[0] == 2
     begun = read_record(RunFolder(tmp_path / "out"), "")
-    assert (begun["finished"], begun["robust_accuracy"], begun["paragraph"]) == (False, 0.4, None)
-    assert "the first 5 images of 12" in begun["summary"]
-    resumed = audit(*arguments, "--out=out")[1]
-    assert audit(*arguments, "--out=out")[1] == resumed
-    assert chunks == [0, 1, 1, 2]
+    first = in_hash_order(IMAGES, torch.tensor(LABELS))[:5].tolist()
+    figure = len(set(first) & set(HELD)) / 5
+    assert (begun["finished"], begun["robust_accuracy"], begun["paragraph"]) == (
+        False,
+        figure,
+        None,
+    )
+    assert "So far" in begun["summary"]
+    assert "5 of the 12 images" in begun["summary"]
+    _, resumed, said = audit(*arguments, "--out=out")
+    assert "Resuming" in said
+    stored, (_, again, said) = len(kept), audit(*arguments, "--out=out")
+    assert (again, len(kept), "Reused" in said) == (resumed, stored, True)
+    assert [name for name in kept if kept.count(name) > 1] == [kept[1]] * 2
     assert timeless(resumed) == timeless(audit(*arguments)[1])
 
 
@@ -179,12 +188,11 @@ def test_the_rejection_rate_stands_beside_the_figure(audit):
     assert all("rejects 16.7%" in record[text] for text in ("summary", "paragraph"))
 
 
-def test_a_finding_says_that_its_figures_are_one_chunks(audit):
+def test_a_finding_is_about_the_set_whatever_the_chunk(audit):
     disguised = "--defense=cifar10/undefended", "--data=gallery", "--disguise=jpeg", "--limit=4"
-    for chunk, is_part in ((2, True), (4, False)):
-        record = audit(*disguised, "--quick", f"--chunk={chunk}")[1]
-        assert record["findings"][0]["evidence"].startswith("In one chunk") == is_part
-    assert "--disguise=jpeg" in record["command"]
+    part, whole = (audit(*disguised, "--quick", f"--chunk={chunk}")[1] for chunk in (2, 4))
+    assert part["findings"] == whole["findings"] != []
+    assert "--disguise=jpeg" in whole["command"]
 
 
 def test_a_chunk_of_wrong_images_does_not_speak_for_the_set(audit):
@@ -211,7 +219,7 @@ def test_a_chunk_of_wrong_images_does_not_speak_for_the_set(audit):
 )
 def test_a_mistake_is_found_before_any_attack(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Job, "of", lambda *_, **__: pytest.fail("An attack began."))
+    monkeypatch.setattr(Job, "on", lambda *_, **__: pytest.fail("An attack began."))
     (tmp_path / "taken").mkdir()
     for name in ("file", "taken/report.html"):
         (tmp_path / name).write_text("mine")
@@ -272,12 +280,10 @@ def test_with_no_gradient_the_figure_is_called_a_bound(tmp_path):
 
 @pytest.mark.parametrize(("steps", "stage"), [(20, 0), (0, 1)])
 def test_a_break_that_the_audit_missed_counts(steps, stage, monkeypatch):
-    monkeypatch.setattr(full_audit, "STANDARD_STEPS", steps)
-    job = Job.of(toys.centred(), IMAGES, LABELS)
-    missed = make_audit(0, "Linf", 0, "standard").run(job, no_progress)
-    audit = make_audit(None, "Linf", 0, "standard")
-    missed.provenance.settings["eps"] = audit.threat.eps
-    report, _ = full_audit.complete(audit, job, missed, no_progress)
+    monkeypatch.setattr(rivals, "STANDARD_STEPS", steps)
+    monkeypatch.setattr(Audit, "stages", {searching.judge_as_they_are: 1, **stages.FULL})
+    report = dawa.run_audit(toys.centred(), IMAGES, LABELS)
+    assert [finding.code for finding in report.findings] == ["audit-beaten"]
     assert report.robust.nonzero()[:, 0].tolist() == HELD
     assert report.stages[stage].broken > 0
     assert sum(each.broken for each in report.stages) == 5

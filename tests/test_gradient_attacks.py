@@ -167,10 +167,11 @@ def test_an_iteration_never_reads_a_value_back(norm):
     """Meta tensors have no values, so whatever would make a GPU wait raises here."""
     images, layout = random_images(5).to("meta"), dawa.Layout.with_dummies(3)
     model = TorchModel(
-        SafeCall(small_convnet(6).to("meta")), layout, Batcher(images, images.device)
+        SafeCall(small_convnet(6).to("meta"), images.device), layout, Batcher(images, images.device)
     )
     goal = dawa.Goal.of(layout, torch.zeros(5, dtype=torch.long, device="meta"))
-    iterates = list(loop.Ascent(model, Threat(norm), images, images, goal, untargeted_loss, 3))
+    ascent = loop.Ascent(model, Threat(norm), images, images, goal, untargeted_loss, 3, drops=False)
+    iterates = list(ascent)
     assert [iterate.images.is_meta for iterate in iterates] == [True] * 4
 
 

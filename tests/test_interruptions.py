@@ -9,11 +9,10 @@ from functools import partial
 
 import numpy as np
 import pytest
-from toys import ROOT, linear, random_images
+from toys import ROOT, linear, random_images, run_toy_plan
 
 from dawa_core.bench.folder import RunFolder
 from dawa_core.bench.plan import Plan, PlannedDefense, make_cells
-from dawa_core.bench.runner import run_plan
 from dawa_core.core.defense import Defense
 from dawa_core.data.datasets import Dataset
 
@@ -59,18 +58,24 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_chunk_hides_only_its_cell_and_is_computed_again(damage, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stored", ["a chunk", "a cell"])
+def test_a_damaged_file_hides_only_its_cell_and_is_computed_again(
+    damage, stored, tmp_path, monkeypatch
+):
     defense, images = Defense(linear(3), 3), random_images(4)
     data = Dataset("toy", images, defense.predict(images), defense.class_names)
     planned = [PlannedDefense.of("toy", defense, data)]
     plan = Plan(planned, make_cells(planned, ["pgd", "dawa"], [0.1], [2], "Linf"), 3, chunk=2)
-    folder, loaded = RunFolder(tmp_path), {"toy": (defense, data)}
+    folder, loaded = RunFolder(tmp_path / "run"), {"toy": (defense, data)}
     with monkeypatch.context() as unfinished:
         unfinished.setattr(RunFolder, "pack", lambda *_: None)
-        run_plan(plan, loaded, folder)
-    before, chunk = folder.outcomes(plan), tmp_path / "chunks" / "001-0001.npz"
-    chunk.write_bytes(DAMAGE[damage](chunk.read_bytes()))
-    assert list(folder.outcomes(plan)) == [0]
-    run_plan(plan, loaded, folder)
+        if stored == "a chunk":
+            unfinished.setattr(RunFolder, "finish", lambda *_: None)
+        run_toy_plan(plan, loaded, folder)
+    run_toy_plan(plan, loaded, whole := RunFolder(tmp_path / "whole"))
+    file = folder.path / "chunks" / ("001-dawa-0001.npz" if stored == "a chunk" else "001.npz")
+    file.write_bytes(DAMAGE[damage](file.read_bytes()))
+    assert list(folder.outcomes(plan)) == ([] if stored == "a chunk" else [0])
+    run_toy_plan(plan, loaded, folder)
     assert folder.is_complete
-    assert np.array_equal(folder.outcomes(plan)[1]["margin"], before[1]["margin"])
+    assert folder.outcomes(plan)[1].verdict.margin.equal(whole.outcomes(plan)[1].verdict.margin)

@@ -13,8 +13,8 @@ from toys import Wrapped
 
 import dawa_core as dawa
 from dawa_core import State
-from dawa_core.attacks import job
 from dawa_core.attacks.results import no_progress
+from dawa_core.backends import prepared
 from dawa_core.bench.recorded import measured
 from dawa_core.core import referee
 from dawa_core.core.threat import Threat
@@ -66,7 +66,7 @@ PHRASES = {
 @pytest.fixture(autouse=True)
 def _few_draws(monkeypatch):
     monkeypatch.setattr(referee, "FRESH_DRAWS", 4)
-    monkeypatch.setattr(job, "EOT_DRAWS", 3)
+    monkeypatch.setattr(prepared, "EOT_DRAWS", 3)
 
 
 def read(step, label, names):
@@ -262,7 +262,7 @@ def test_a_partial_run_is_not_called_the_worst_case_over_all_its_attacks():
 def test_the_recorded_outcome_of_each_image_is_the_runs_own():
     score = measured(FLAGSHIP.name).score("autoattack")
     said = [recorded_outcome(score, row).headline for row in range(len(score.planned.images))]
-    assert ["held against AutoAttack" in one for one in said] == score.outcomes["robust"].tolist()
+    assert ["held against AutoAttack" in one for one in said] == score.outcomes.robust.tolist()
 
 
 @pytest.mark.parametrize(("label", "opened"), [(3, {"sample": 0}), (5, {"label": "dog"})])

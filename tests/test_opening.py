@@ -12,10 +12,10 @@ from torch import nn
 from toys import Wrapped, linear, random_images, seeded, small_convnet
 
 import dawa_core as dawa
-from dawa_core.attacks.candidates import Candidates
-from dawa_core.audit import black_box, search
+from dawa_core.audit import doubting, searching
 from dawa_core.audit.opening.survey import Survey
 from dawa_core.audit.opening.view import View
+from dawa_core.audit.run import Audit
 from dawa_core.bench.folder import RunFolder
 from dawa_core.bench.scores import read_scores
 from dawa_core.cli.bench import bench
@@ -49,8 +49,8 @@ LABELS, HOLDS = NETWORK(IMAGES).argmax(1), distances(IMAGES) > EPS
 
 @pytest.fixture(autouse=True)
 def _short_black_box(monkeypatch):
-    monkeypatch.setattr(black_box, "QUERIES", 60)
-    monkeypatch.setattr(search, "_CHECK_QUERIES", 20)
+    monkeypatch.setattr(doubting, "QUERIES", 60)
+    monkeypatch.setattr(doubting, "_CHECK_QUERIES", 20)
 
 
 def audit(model, labels=LABELS):
@@ -91,7 +91,7 @@ def test_every_disguise_opens_to_a_gradient_that_decides_as_the_model_does(name)
     opened = dawa.see_through(disguised, images)
     point = images.clone().requires_grad_()
     assert torch.autograd.grad(opened.logits(point)[:, 0].sum(), point)[0].any()
-    if not disguised.draws_random_numbers:
+    if not disguised.call(images).draws:
         assert torch.equal(opened.predict(images), disguised.predict(images))
 
 
@@ -318,7 +318,7 @@ def test_a_view_changes_neither_the_model_nor_another_thread():
         return one_hot(network(images))
 
     module, images = as_module(model), torch.rand(3, 3, 8, 8, generator=seeded(0))
-    (core,) = Survey(SafeCall(module), Layout.plain(3), images).cores()
+    (core,) = Survey(SafeCall.of(module, images), Layout.plain(3), images).cores()
     View(module, Layout.plain(3), core)(images.requires_grad_()).sum().backward()
     assert images.grad.any()
     assert not any(seen)
@@ -332,7 +332,7 @@ def test_an_unknown_disguise_lists_the_known():
 
 
 def test_a_run_in_which_another_attack_beats_the_audit_says_so(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(search.AuditSearch, "__call__", lambda _, part, __: Candidates.of(part[0]))
+    monkeypatch.setattr(Audit, "stages", {searching.judge_as_they_are: 1})
     options = {"data": "gallery", "out": tmp_path, "attacks": "dawa,audit", "steps": 3, "limit": 2}
     bench.__wrapped__(["cifar10/undefended"], **options, given={})
     assert (

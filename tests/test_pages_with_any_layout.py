@@ -5,13 +5,12 @@ import json
 import pytest
 import torch
 from test_studies import Given, duel
-from toys import GREY, Trap, Wrapped
+from toys import GREY, Trap, Wrapped, run_toy_plan
 
 import dawa_core as dawa
 from dawa_core.attacks.results import no_progress
 from dawa_core.bench.folder import RunFolder
 from dawa_core.bench.plan import Plan, PlannedDefense, make_cells
-from dawa_core.bench.runner import run_plan
 from dawa_core.bench.scores import lines_of, read_scores
 from dawa_core.core.threat import Threat
 from dawa_core.data.datasets import Dataset
@@ -99,7 +98,7 @@ def test_the_clean_rejection_rate_stands_beside_every_figure(tmp_path):
     data = Dataset("four", images, labels, defense.class_names)
     planned = [PlannedDefense.of("mine", defense, data)]
     plan = Plan(planned, make_cells(planned, ["pgd", "dawa"], [None], [2.0], "Linf"), steps=5)
-    run_plan(plan, {"mine": (defense, data)}, RunFolder(tmp_path))
+    run_toy_plan(plan, {"mine": (defense, data)}, RunFolder(tmp_path))
     (line,) = lines_of(read_scores([RunFolder(tmp_path)]))
     assert said in line_verdict(line).detail
     entry = table_rows([line])[0].measured[1]

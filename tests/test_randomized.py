@@ -154,11 +154,11 @@ def test_the_audit_stacks_draws_only_where_the_rows_of_a_batch_share_none(shared
 
     job = Job.of(dawa.Defense(Wrapped(linear(10), before=before), 10), random_images(2), [0, 1])
     with job.computing():
-        model, batch = inspect(job).adapt(job).real_model(0), job.batch()
+        model, batch = inspect(job, job.order).job.model.real_model(0), job.batch()
         sizes.clear()
         answer = model.ask(batch.originals, Goal.of(model.layout, batch.labels), losses.pgd)
-        noiseless = linear(10)(job.images.cpu())
+        noiseless = linear(10)(job.data.pixels)
     assert len(sizes) == 10 if shared != "none" else len(sizes) < 3
-    assert answer.gradient.shape == job.images.shape
+    assert answer.gradient.shape == job.data.pixels.shape
     nearest = torch.cdist(answer.logits.cpu(), noiseless).argmin(1)
     assert nearest.tolist() == [0, 1]

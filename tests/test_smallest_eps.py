@@ -5,10 +5,8 @@ import torch
 from toys import GREY, Wrapped, linear, random_images, trap
 
 import dawa_core as dawa
-from dawa_core.attacks.job import Job
-from dawa_core.attacks.results import no_progress
-from dawa_core.audit import smallest_eps
-from dawa_core.core.threat import Threat
+from dawa_core.audit import rivals, searching, smallest_eps, stages
+from dawa_core.audit.run import Audit
 
 IMAGES = random_images(6, low=0.4, high=0.6)
 
@@ -56,19 +54,16 @@ def test_it_sees_through_a_trick():
     assert torch.allclose(found.eps, expected.eps, rtol=0.02)  # The rounding moves the boundary.
 
 
-def test_the_curve_and_a_figure_at_eps_never_disagree(monkeypatch):
+@pytest.mark.parametrize("stronger", ["the audit", "the search"])
+def test_the_curve_and_a_figure_at_eps_never_disagree(stronger, monkeypatch):
     defense = dawa.Defense(linear(3), 3)
     subject = defense, IMAGES, defense.predict(IMAGES)
-    search, eps = (
-        smallest_eps.SmallestEps(threat=Threat()),
-        dawa.find_smallest_eps(*subject).eps.mean().item(),
-    )
-    weak = dawa.run_attack(*subject, eps=eps, steps=0)
-    curve = search.curve(Job.of(*subject), no_progress, weak)
-    assert weak.robust_accuracy > curve.beside(weak).robust_accuracy == curve.accuracy_at(eps)
-    monkeypatch.setattr(smallest_eps, "_OVERSHOOT", 1.9)
-    strong = dawa.run_audit(*subject, eps)
-    assert (
-        search.curve(Job.of(*subject), no_progress, strong).accuracy_at(eps)
-        == strong.robust_accuracy
-    )
+    eps = dawa.find_smallest_eps(*subject).eps.mean().item()
+    expected = dawa.run_audit(*subject, eps).robust
+    if stronger == "the audit":
+        monkeypatch.setattr(smallest_eps, "_OVERSHOOT", 1.9)
+    first = stages.STANDARD if stronger == "the audit" else {searching.judge_as_they_are: 1}
+    monkeypatch.setattr(Audit, "stages", {**first, rivals.find_each_smallest_eps: 1})
+    report = dawa.run_audit(*subject, eps)
+    assert 0 < expected.sum() < len(expected)
+    assert report.robust.tolist() == (report.smallest_eps > eps).tolist() == expected.tolist()

@@ -6,12 +6,12 @@ from torch import nn
 from toys import random_images, small_convnet
 
 import dawa_core as dawa
-from dawa_core.backends.tuning import Tuner
+from dawa_core.backends.prepared import prepare
 
 
 def tuned(module, classes=3):
     images = random_images(4, (3, 8, 8))
-    model = Tuner(dawa.Defense(module, classes), images, torch.device("cpu")).tuned(module).call
+    model = prepare(dawa.Defense(module, classes), images, torch.device("cpu"), False).real.exact
     assert torch.allclose(model(images), module(images), atol=1e-4)
     return model
 

@@ -13,6 +13,8 @@ from torch import nn
 
 import dawa_core as dawa
 from dawa_core import cli
+from dawa_core.attacks.job import Job
+from dawa_core.bench.runner import run_plan
 
 ROOT = Path(__file__).parents[1]
 EPS = 8 / 255
@@ -99,6 +101,12 @@ class Wrapped(nn.Module):
 
 def through_numpy(images):
     return torch.from_numpy(images.detach().numpy())
+
+
+def run_toy_plan(plan, loaded, folder, **options):
+    """`loaded` has each defense with its data, under its name in the plan."""
+    jobs = {name: Job.on(*pair) for name, pair in loaded.items()}
+    run_plan(plan, jobs, folder, **options)
 
 
 def command(*arguments):

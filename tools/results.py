@@ -52,9 +52,9 @@ def sink() -> list[list[str]]:
     rows = [["Defense", "PGD's survivors in the sink", "AA's own report", "DAWA passes AA at"]]
     for name in TABLE_1:
         line = measured(name)
-        pgd, own = line.score("pgd"), line.score("autoattack").outcomes["self_reported_robust"]
+        pgd, own = line.score("pgd"), line.score("autoattack").outcomes.self_reported_accuracy
         at = "never" if crossing(line) is None else f"iteration {crossing(line)}"
-        rows.append([f"`{name}`", f"{pgd.in_sink / pgd.robust.value:.0%}", f"{own.mean():.1%}", at])
+        rows.append([f"`{name}`", f"{pgd.in_sink / pgd.robust.value:.0%}", f"{own:.1%}", at])
     return rows
 
 

@@ -12,15 +12,15 @@ import torch
 from pyautoattack import checks
 from torch import Tensor, nn
 
-from dawa_core.attacks.base import Attack, Steps, option
+from dawa_core.attacks.base import IN_MEMORY, Attack, Steps, option
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch, Job
 from dawa_core.attacks.recorder import Recorder
 from dawa_core.attacks.results import Progress, no_progress, part_of
 from dawa_core.attacks.steps import Subject
+from dawa_core.attacks.sweep import Store
 from dawa_core.core.calling import SafeCall
 from dawa_core.core.layout import Layout
-from dawa_core.core.referee import verify
 from dawa_core.support.batching import is_out_of_memory
 from dawa_core.support.devices import cpu_by_default
 from dawa_core.support.errors import DawaError
@@ -70,26 +70,29 @@ class AutoAttack(Attack):
             raise DawaError("AutoAttack takes stages= and restarts= only with version='custom'.")
 
     def suited_to(self, job: Job) -> "AutoAttack":
-        return replace(self, version="rand") if job.randomized else self
+        return replace(self, version="rand") if job.model.randomized else self
 
-    def chunks(self, job: Job) -> list[Tensor]:
-        """One: the package does its own batching, on which its result depends."""
-        return [job.attackable] if len(job.attackable) else []
+    def chunk_size(self, job: Job, store: Store) -> int:
+        """Its result depends on its batches, so the library gives it all the images at once.
+
+        A run folder takes a batch at a time, since that can take hours.
+        """
+        return max(len(job), 1) if store is IN_MEMORY else store.chunk or _BATCH_SIZE
 
     def search(
         self, job: Job, batch: Batch, progress: Progress, recorder: Recorder | None = None
     ) -> Candidates:
         defense, found = job.defense, Candidates.of(batch.originals)
         # The untuned model, so that the images are exactly those of a direct call.
-        watched = _Watched(job.tuner.untuned, defense.layout, self.sees_sink, recorder)
-        clean = defense.logits(batch.originals, RandomStream(self.seed))
+        watched = _Watched(job.model.real.plain, defense.layout, self.sees_sink, recorder)
+        clean = job.referee.call.seeded(self.seed).in_batches(batch.originals)
         clean = watched.as_seen(clean, batch.labels)
         package = build_autoattack(watched, self, job.device, clean.shape[1])
         stages = list(package.attacks_to_run)
         if "square" in stages and not square_fits(batch.originals, self.threat.norm):
             stages.remove("square")
             found.warnings.append("AutoAttack: the images are too small for Square in this norm.")
-        if set(stages) != {"square"} and (cause := job.no_gradient):
+        if set(stages) != {"square"} and (cause := job.model.no_gradient):
             raise DawaError(
                 f"AutoAttack needs a gradient, and the model has none. {cause} Use the audit."
             )
@@ -114,8 +117,9 @@ class AutoAttack(Attack):
                     found.gradients[rows] += watched.gradients // len(rows)
                     found.queries[rows] += watched.queries // len(rows)
                     found.details["stages_run"][rows] += 1
-                judged = defense, batch.originals, batch.labels, returned
-                verdict = verify(*judged, self.threat.eps, self.threat.norm, self.seed)
+                verdict = job.referee.judge(
+                    self.threat, batch.originals, batch.labels, returned, seed=(self.seed, 0)
+                )
                 found.details[f"accuracy:{stage}"] = verdict.accuracy
                 own_figures[stage] = standing.float().mean().item()
             checks.check_square_sr(own_figures, logger=package.logger)

@@ -1,28 +1,28 @@
-"""What every attack is: typed options, a search, and the way from there to the referee."""
+"""What every attack is: typed options, a search, and the way from there to a result."""
 
 import math
-import time
 from collections.abc import Generator
 from dataclasses import dataclass, field, fields
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
-import torch
-from torch import Tensor
-
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch, Job
-from dawa_core.attacks.results import AttackResult, Progress, Provenance, part_of, versions
+from dawa_core.attacks.outcomes import Outcomes
+from dawa_core.attacks.results import AttackResult, Progress, Provenance
 from dawa_core.attacks.steps import Step, Subject
-from dawa_core.core.referee import verify
+from dawa_core.attacks.sweep import Store, Sweep
 from dawa_core.core.threat import Threat
-from dawa_core.support.batching import CHUNK_IMAGES, chunk_size
+from dawa_core.support.batching import chunk_size
 from dawa_core.support.devices import describe_device
 from dawa_core.support.errors import DawaError
 from dawa_core.support.hashes import pixel_hash
+from dawa_core.support.release import versions
 from dawa_core.support.text import counted
 
 Steps = Generator[Step, None, Candidates]
+IN_MEMORY = Store()
 
 
 def option(default: Any, **limits: float) -> Any:
@@ -42,7 +42,6 @@ class Attack:
     norms: ClassVar[tuple[str, ...]] = ("Linf", "L2")
     effort: ClassVar[float] = 1
     """Against 100 steps of PGD, only so that the time left is not wildly off."""
-    chunk_images: ClassVar[int] = CHUNK_IMAGES
 
     def __post_init__(self) -> None:
         for declared in fields(self):
@@ -58,73 +57,60 @@ class Attack:
         """With the options that its authors advise for such a model."""
         return self
 
+    def check(self, job: Job) -> None:
+        """Refuse options that do not fit the images, before any work."""
+
     def search(self, job: Job, batch: Batch, progress: Progress) -> Candidates:
         raise NotImplementedError
 
     def trace(self, job: Job, subject: Subject, progress: Progress) -> Steps:
         raise DawaError(f"{self.name} is several attacks and has no one trace. Use run_attack.")
 
-    def chunks(self, job: Job) -> list[Tensor]:
-        """The places of the images that are searched together."""
-        count = math.ceil(len(job.attackable) / chunk_size(job.images, self.chunk_images))
-        return list(job.attackable.tensor_split(count)) if count else []
+    def chunk_size(self, job: Job, store: Store) -> int:
+        return store.chunk or chunk_size(job.data.pixels)
+
+    def outcomes(self, job: Job, progress: Progress, store: Store = IN_MEMORY) -> Outcomes:
+        self.check(job)
+        sweep = Sweep(self.name, job, self.threat, self.seed, store)
+        with job.computing():
+            outcomes, size = store.pending(job), self.chunk_size(job, store)
+            for rows, part in sweep.run(partial(self.search, job), job.everything, size, progress):
+                outcomes.absorb(rows, part)
+        self.conclude(job, outcomes)
+        return outcomes
 
     def run(self, job: Job, progress: Progress) -> AttackResult:
-        started = time.perf_counter()
-        with job.computing():
-            found, chunks = self.nothing_found(job), self.chunks(job)
-            for number, rows in enumerate(chunks):
-                watch = part_of(progress, number, len(chunks))
-                found.merge(self.search(job, job.batch(rows), watch), rows)
-            progress(1, "Refereeing")
-            return self.conclude(job, found, started)
+        return self.result(job, self.outcomes(job, progress))
 
-    def nothing_found(self, job: Job) -> Candidates:
-        return Candidates.of(job.images.to(torch.promote_types(job.images.dtype, torch.float32)))
-
-    def conclude(self, job: Job, found: Candidates, started: float) -> AttackResult:
-        """Hand the candidates to the referee, whose verdict is final."""
-        defense, threat = job.defense, self.threat
-        verdict = verify(
-            defense, job.images, job.labels, found.images, threat.eps, threat.norm, self.seed
-        )
-        warnings = list(found.warnings)
-        if count := int(verdict.non_finite.sum()):
-            warnings.append(
+    def conclude(self, job: Job, outcomes: Outcomes) -> None:
+        """Add what can be said once the referee has seen every image."""
+        if count := int(outcomes.verdict.non_finite.sum()):
+            outcomes.warnings.append(
                 f"non-finite: NaN or infinity on {counted(count, 'image')}, counted as not robust."
             )
-        if job.device != job.tuner.requested:
-            warnings.append(
-                f"device: the model cannot run on {job.tuner.requested}, and ran on {job.device}."
+        if job.device != job.requested:
+            outcomes.warnings.append(
+                f"device: the model cannot run on {job.requested}, and ran on {job.device}."
             )
-        wrong_when_clean = ~verdict.clean_correct & ~verdict.non_finite
-        success_at = found.success_at.masked_fill(verdict.robust, -1)
-        return AttackResult(
-            adversarial=found.images[0] if job.one_image else found.images,
-            verdict=verdict,
-            success_at=success_at.masked_fill(wrong_when_clean, 0),
-            gradients=found.gradients,
-            queries=found.queries,
-            details=found.details,
-            log=found.log,
-            warnings=warnings,
-            seconds=time.perf_counter() - started,
-            provenance=self._provenance(job),
-        )
 
-    def _provenance(self, job: Job) -> Provenance:
-        chosen = {f.name: getattr(self, f.name) for f in fields(self) if f.name in self.options}
+    def result(self, job: Job, outcomes: Outcomes) -> AttackResult:
+        """As the library gives it: with its provenance, and where the caller's images are."""
+        chosen = {name: getattr(self, name) for name in vars(self) if name in self.options}
         plain = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in chosen.items()}
-        return Provenance(
+        provenance = Provenance(
             defense=job.defense.name,
             weight_hash=job.defense.weight_hash,
-            images=len(job.images),
-            pixel_hash=pixel_hash(job.images),
+            images=len(job),
+            pixel_hash=pixel_hash(job.data.pixels),
             settings={"attack": self.name, **vars(self.threat), "seed": self.seed, **plain},
             device=describe_device(job.device),
             versions=versions(),
             outputs=str(job.defense.layout),
         )
+        result = AttackResult(**vars(outcomes.to(job.data.pixels.device)), provenance=provenance)
+        if job.one_image:
+            result.adversarial = result.adversarial[0]
+        return result
 
 
 def _checked(name: str, value: Any, least: float | None = None, most: float = math.inf) -> float:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dawa_core.attacks.outcomes import Leads, StageRecord
+
 _COSTS = ("gradients", "queries")
 _FLAGS = ("moved", "nan_gradient")
 
@@ -24,6 +26,8 @@ class Candidates:
     """Whether any of its gradients pointed anywhere."""
     nan_gradient: Tensor
     details: dict[str, Tensor] = field(default_factory=dict)
+    leads: Leads | None = None
+    stages: list[StageRecord] = field(default_factory=list)
     log: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -32,7 +36,8 @@ class Candidates:
         """With no margin, no break and no cost yet."""
         zeros = torch.zeros(len(images), dtype=torch.long, device=images.device)
         margin = torch.full_like(zeros, torch.inf, dtype=torch.float32)
-        own = images.clone(memory_format=torch.contiguous_format)
+        precision = torch.promote_types(images.dtype, torch.float32)
+        own = images.to(precision, copy=True, memory_format=torch.contiguous_format)
         return cls(own, margin, zeros - 1, zeros.clone(), zeros.clone(), zeros > 0, zeros > 0)
 
     @property
@@ -46,6 +51,7 @@ class Candidates:
     def merge(self, part: "Candidates", rows: Tensor) -> None:
         """Take in another search of some of the images: its better finds, and its costs."""
         here = self.images.device
+        rows = rows.to(here)
         success_at, margin = part.success_at.to(here), part.margin.to(here)
         first_break = self.unbroken[rows] & (success_at >= 0)
         better = first_break | (margin <= self.margin[rows])
@@ -57,6 +63,8 @@ class Candidates:
         for name, values in part.details.items():
             self.details.setdefault(name, values.new_zeros(len(self.images), device=here))
             self.details[name][rows] = values.to(here)
+        self.leads = part.leads or self.leads
+        self.stages += part.stages
         self.log += part.log
         self.warnings = list(dict.fromkeys(self.warnings + part.warnings))
 

@@ -14,15 +14,14 @@ from dawa_core.attacks.base import Attack, Steps, option
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch, Job
 from dawa_core.attacks.loop import Ascent
-from dawa_core.attacks.results import AttackResult, Progress
+from dawa_core.attacks.outcomes import Outcomes
+from dawa_core.attacks.results import Progress
 from dawa_core.attacks.steps import Subject
 from dawa_core.backends.model import Model
 from dawa_core.core.goal import DEFAULT_C, Goal, Loss
 from dawa_core.core.tensors import as_labels
 from dawa_core.support.errors import DawaError
 from dawa_core.support.text import counted
-
-_ADVICE = "Run the audit."
 
 
 class Run(NamedTuple):
@@ -50,7 +49,7 @@ class GradientAttack(Attack):
         return [Run("untargeted", self.loss, batch.labels)]
 
     def guide(self, job: Job) -> Model:
-        return job.guide(self.seed, self.eot, self.smooth)
+        return job.model.guide(self.seed, self.eot, self.smooth)
 
     def search(
         self, job: Job, batch: Batch, progress: Progress, model: Model | None = None
@@ -59,7 +58,7 @@ class GradientAttack(Attack):
         runs = self.plan(job, model, batch) * (self.restarts or 1)
         for number, ascent in self._ascents(model, batch, runs, found):
             stage = f"Run {number + 1} of {len(runs)}" if runs[1:] else "Following the gradient"
-            for iteration in ascent.run():
+            for iteration, _, _ in ascent:
                 progress((number + iteration / (self.steps + 1)) / len(runs), stage)
         return found
 
@@ -69,6 +68,7 @@ class GradientAttack(Attack):
         found, runs = Candidates.of(batch.originals), self.plan(job, model, batch)
         runs *= self.restarts or 1
         for number, ascent in self._ascents(model, batch, runs, found):
+            ascent.drops = False
             if subject.start is not None and not number:
                 ascent.start = self.threat.project(subject.start, batch.originals)
             for iteration, image, answer in ascent:
@@ -78,16 +78,16 @@ class GradientAttack(Attack):
                 yield subject.describe(at, name, image, answer.logits, model.layout, stops_here)
         return found
 
-    def conclude(self, job: Job, found: Candidates, started: float) -> AttackResult:
-        result = super().conclude(job, found, started)
-        held = result.robust & (found.gradients > 0)
-        if count := int((held & found.nan_gradient).sum()):
-            images = counted(count, "image")
-            result.warnings.append(f"non-finite: {images} held with NaN in the gradient. {_ADVICE}")
-        if count := int((held & ~found.moved & ~found.nan_gradient).sum()):
-            images = counted(count, "image")
-            result.warnings.append(f"zero-gradient: {images} held with no gradient. {_ADVICE}")
-        return result
+    def conclude(self, job: Job, outcomes: Outcomes) -> None:
+        super().conclude(job, outcomes)
+        held = outcomes.robust & (outcomes.gradients > 0)
+        for code, stuck, cause in [
+            ("non-finite", outcomes.nan_gradient, "NaN in the gradient"),
+            ("zero-gradient", ~outcomes.moved & ~outcomes.nan_gradient, "no gradient"),
+        ]:
+            if count := int((held & stuck).sum()):
+                images = counted(count, "image")
+                outcomes.warnings.append(f"{code}: {images} held with {cause}. Run the audit.")
 
     def _ascents(
         self, model: Model, batch: Batch, runs: list[Run], found: Candidates
@@ -97,11 +97,17 @@ class GradientAttack(Attack):
             rows = (found.unbroken | (not self.early_stop)).nonzero()[:, 0]
             if not len(rows):
                 return
-            originals = batch.originals[rows]
-            start = self.threat.random_start(originals, self.seed, number)
-            goal = Goal.of(model.layout, batch.labels[rows], self.c, targets=run.targets[rows])
-            loop = model, self.threat, originals, start, goal, run.loss
-            ascent = Ascent(*loop, self.steps, self.nu, early_stop=self.early_stop)
+            ascent = Ascent(
+                model,
+                self.threat,
+                originals=batch.originals[rows],
+                start=self.threat.random_start(batch.originals[rows], self.seed, number),
+                goal=Goal.of(model.layout, batch.labels[rows], self.c, targets=run.targets[rows]),
+                loss=run.loss,
+                steps=self.steps,
+                nu=self.nu,
+                early_stop=self.early_stop,
+            )
             yield number, ascent
             part = ascent.result()
             part.success_at += number * (self.steps + 1) * ~part.unbroken
@@ -122,17 +128,16 @@ class Dawa(GradientAttack):
         return [Run("targeted", dawa.targeted_loss, targets)]
 
     def targets(self, job: Job) -> Tensor:
-        count = len(job.labels)
+        count = len(job)
         wanted = [self.target] * count if isinstance(self.target, Integral) else self.target
         targets = as_labels(wanted, count, job.defense.num_classes, "targets")
-        if torch.any(targets == job.labels.cpu()):
+        if torch.any(targets == job.data.labels.cpu()):
             raise DawaError("A target is its image's true class. Give each image a wrong class.")
         return targets
 
-    def nothing_found(self, job: Job) -> Candidates:
+    def check(self, job: Job) -> None:
         if self.target is not None:
-            self.targets(job)  # Refused before any work, and even if nothing is attackable.
-        return super().nothing_found(job)
+            self.targets(job)
 
     def search(
         self, job: Job, batch: Batch, progress: Progress, model: Model | None = None
@@ -150,22 +155,29 @@ class Dawa(GradientAttack):
         def loss(logits: Tensor, goal: Goal) -> Tensor:
             return dawa.targeted_loss(logits, replace(goal, safe=goal.layout.safe(goal.labels)))
 
-        loop = model, self.threat, batch.originals[rows], found.images[rows], goal, loss
-        ascent = Ascent(*loop, self.steps, self.nu)
-        for _ in ascent.run():
+        ascent = Ascent(
+            model,
+            self.threat,
+            originals=batch.originals[rows],
+            start=found.images[rows],
+            goal=goal,
+            loss=loss,
+            steps=self.steps,
+            nu=self.nu,
+        )
+        for _ in ascent:
             progress(1, "Going on to the target")
         further = ascent.result()
         found.add_costs(further, rows)
         found.images[rows[~further.unbroken]] = further.images[~further.unbroken]
         return found
 
-    def conclude(self, job: Job, found: Candidates, started: float) -> AttackResult:
-        result = super().conclude(job, found, started)
+    def conclude(self, job: Job, outcomes: Outcomes) -> None:
+        super().conclude(job, outcomes)
         if self.target is not None:
-            verdict = result.verdict
-            at_target = verdict.prediction == self.targets(job).to(verdict.prediction.device)
-            result.details["reached_target"] = at_target & verdict.broken & verdict.clean_correct
-        return result
+            verdict = outcomes.verdict
+            at_target = verdict.prediction == self.targets(job)
+            outcomes.details["reached_target"] = at_target & verdict.broken & verdict.clean_correct
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,24 +1,24 @@
-"""A job: a defense, some checked images, and the device that attacks them."""
+"""A job: a prepared defense, and the images to attack it on."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dawa_core.backends.model import BFLOAT16_ROUNDING, Model, TorchModel
-from dawa_core.backends.tuning import Tuner
-from dawa_core.backends.wrappers import EOT_DRAWS, Averaged, Confirmed, with_surrogate
-from dawa_core.core.calling import Forward
+from dawa_core.backends.model import Model
+from dawa_core.backends.prepared import PROBE_IMAGES, Network, Prepared, prepare
 from dawa_core.core.defense import Defense, require_defense
 from dawa_core.core.goal import Goal
-from dawa_core.core.layout import Layout, is_right
+from dawa_core.core.layout import is_right
+from dawa_core.core.referee import Referee
 from dawa_core.core.tensors import working_copy
-from dawa_core.support.devices import Device, choose_device, computing
-from dawa_core.support.errors import DawaError
-from dawa_core.support.random_streams import RandomStream
+from dawa_core.data.datasets import Dataset
+from dawa_core.models.outputs.check import check_default_layout
+from dawa_core.support.batching import chunk_size
+from dawa_core.support.devices import CPU, Device, choose_device, computing
+from dawa_core.support.hashes import in_hash_order
 
 
 class Batch(NamedTuple):
@@ -33,107 +33,84 @@ class Batch(NamedTuple):
         return Batch(*(part[rows] for part in self))
 
 
-@dataclass(frozen=True)
+class CleanPass(NamedTuple):
+    """What the untouched model answered to every image. On the CPU."""
+
+    network: Network
+    logits: Tensor
+    attackable: Tensor
+    """Whether each image is right. On a randomized model, any might be."""
+
+
+@dataclass(frozen=True, eq=False)
 class Job:
     defense: Defense
-    images: Tensor
-    labels: Tensor
-    tuner: Tuner
-    randomized: bool
-    attackable: Tensor
-    """The places of the images that are right when clean. On a randomized model, any might be."""
-    clean: tuple[nn.Module, Tensor]
-    """The module that was asked about the images, and its logits."""
+    data: Dataset
+    order: Tensor
+    """The images' places by pixel hash. A sample taken from it depends on no order of the set."""
+    model: Prepared
+    referee: Referee
+    clean: CleanPass
+    requested: torch.device
     one_image: bool = False
     """The caller gave one CHW image, and gets one back."""
-    draws_by_row: bool = False
-    """A randomized model was seen to share no draw among the rows of a batch."""
 
     @classmethod
-    def of(
-        cls,
-        defense: Defense,
-        images: Tensor,
-        labels: Any,
-        device: Device = None,
-        tuner: Tuner | None = None,
-    ) -> "Job":
-        """Jobs on one defense may share a `tuner`, which then sets the device."""
+    def of(cls, defense: Defense, images: Tensor, labels: Any, device: Device = None) -> "Job":
         require_defense(defense)
-        with torch.inference_mode(False), torch.no_grad():
-            batch, labels = defense.checked(images, labels)
-            tuner = tuner or Tuner(defense, batch, choose_device(device))
-            clean = defense.logits(batch, RandomStream("clean"))
-            randomized = len(batch) > 0 and defense.is_randomized(batch)
-            attackable = (is_right(defense.layout.state(clean, labels)) | randomized).nonzero()
-        seen = randomized, attackable[:, 0], (defense.module, clean)
-        return cls(defense, batch, labels, tuner, *seen, images.ndim == 3)
+        with torch.inference_mode(False):
+            data = Dataset("", *defense.checked(images, labels), defense.class_names)
+        return replace(cls.on(defense, data, device), one_image=images.ndim == 3)
+
+    @classmethod
+    def on(cls, defense: Defense, data: Dataset, device: Device = None) -> "Job":
+        """Every attack starts here, so this is where the layout is checked."""
+        requested, order = choose_device(device), in_hash_order(data.pixels, data.labels)
+        with computing(requested):
+            probe = working_copy(data.images(order[:PROBE_IMAGES]), data.pixels.device)
+            if not len(probe):
+                probe = probe.new_zeros(1, *probe.shape[1:])
+            call, layout = defense.call(probe).seeded("clean"), defense.layout
+            defense.innermost.call(probe)  # Which tells it its own width.
+            check_default_layout(
+                defense.innermost, lambda rows: data.images(order[rows]), data.labels[order]
+            )
+            chunks = [rows for rows in order.split(chunk_size(probe)) if len(rows)]
+            logits = torch.empty(len(data), layout.width, device=CPU)
+            for rows in chunks:
+                logits[rows] = call.in_batches(data.images(rows)).cpu()
+            # It may draw only for some images, and then all of them count as randomized.
+            suspects = chunks if call.has_drawn else []
+            randomized = call.varies(probe) or any(call.varies(data.images(x)) for x in suspects)
+            model = prepare(defense, probe, requested, randomized)
+            attackable = is_right(layout.state(logits, data.labels.cpu())) | randomized
+        referee = Referee(call, layout, draws=randomized or call.has_drawn)
+        clean = CleanPass(model.real, logits, attackable)
+        return cls(defense, data, order, model, referee, clean, requested)
+
+    def __len__(self) -> int:
+        return len(self.data)
 
     @property
     def device(self) -> torch.device:
-        return self.tuner.device
+        return self.model.device
+
+    @property
+    def everything(self) -> Tensor:
+        """The images' places, in the set's own order."""
+        return torch.arange(len(self), device=CPU)
 
     def computing(self) -> AbstractContextManager[None]:
-        return computing(self.tuner.requested)
+        return computing(self.requested)
 
     def batch(self, rows: Tensor | None = None) -> Batch:
-        rows = torch.arange(len(self.images), device=self.images.device) if rows is None else rows
-        originals = working_copy(self.images[rows], self.device)
-        return Batch(originals, self.labels[rows].to(self.device), rows.to(self.device))
-
-    @cached_property
-    def no_gradient(self) -> str | None:
-        """Why the module itself has no gradient, if it has none."""
-        return self.tuner.tuned(self.defense.module).behaviour.no_gradient
-
-    def real_model(self, seed: int, eot: int | None = None) -> Model:
-        """What the defense really answers. `eot` is the draws to average, if it is randomized."""
-        return self._averaged(self.one_draw(seed), eot)
-
-    def one_draw(self, seed: int) -> Model:
-        """What the defense really answers to one query."""
-        forward = self._forward(self.defense.module, "attack", seed)
-        return TorchModel(forward, self.defense.layout, self.tuner.batcher)
-
-    def guide(
-        self, seed: int, eot: int | None = None, smooth: bool = True, rough: bool = False
-    ) -> Model:
-        """The model whose gradient an attack follows. `rough` allows bfloat16."""
-        defense, tuner = self.defense, self.tuner
-        aimed_at = defense.smooth if smooth and defense.smooth is not None else defense.module
-        followed = aimed_at if defense.surrogate is None else defense.surrogate
-        if cause := tuner.tuned(followed).behaviour.no_gradient:
-            raise DawaError(
-                f"The model has no gradient. {cause} Use run_audit, see_through or attack='rays', "
-                "or give the Defense a surrogate."
-            )
-        forward, layout = self._forward(aimed_at, "attack", seed), self.layout_of(aimed_at)
-        if followed is not aimed_at:
-            forward = with_surrogate(forward, self._forward(followed, "surrogate", seed))
-        model = TorchModel(forward, layout, tuner.batcher)
-        if rough and followed is aimed_at and (fast := tuner.in_bfloat16(aimed_at)):
-            model = TorchModel(fast.seeded("rough", seed), layout, tuner.batcher, BFLOAT16_ROUNDING)
-        if aimed_at is defense.module:
-            return self._averaged(model, eot)
-        return Confirmed(self._averaged(model, eot), self.real_model(seed, eot))
+        rows = self.everything if rows is None else rows
+        originals = working_copy(self.data.images(rows), self.device)
+        return Batch(originals, self.data.labels[rows].to(self.device), rows.to(self.device))
 
     def clean_logits(self, guide: Model, batch: Batch) -> Tensor:
         """The guide's, which need no further pass if it is the model as it was given."""
-        module, logits = self.clean
-        if self.randomized or self.defense.smooth is not None or self.defense.module is not module:
+        model = self.model
+        if model.randomized or model.smooth or model.real is not self.clean.network:
             return guide.ask(batch.originals, Goal.of(guide.layout, batch.labels)).logits
-        return logits[batch.positions.to(logits.device)].to(self.device)
-
-    def _averaged(self, model: Model, eot: int | None) -> Model:
-        return Averaged(model, eot or EOT_DRAWS, self.draws_by_row) if self.randomized else model
-
-    def _forward(self, module: nn.Module, *seed_parts: object) -> Forward:
-        return self.tuner.tuned(module).call.seeded(*seed_parts)
-
-    def layout_of(self, module: nn.Module) -> Layout:
-        """A smooth output may show a block of dummies that the defense itself folds away."""
-        width, layout = self.tuner.tuned(module).behaviour.logits.shape[1], self.defense.layout
-        stated = (getattr(part, "layout", None) for part in module.modules())
-        known = [*(each for each in stated if module is self.defense.smooth), layout]
-        fitting = (each for each in known if isinstance(each, Layout) and each.width == width)
-        return next(fitting, None) or Layout.default(layout.num_classes, width)
+        return self.clean.logits[batch.positions.cpu()].to(self.device)

@@ -42,6 +42,8 @@ class Ascent:
     early_stop: bool = True
     rank_by: Loss | None = None
     """What the best iterate has least of, if not the margin."""
+    drops: bool = True
+    """Finished images leave the batch. Without it, they go on to the last iterate."""
 
     def __post_init__(self) -> None:
         self.rows = torch.arange(len(self.start), device=self.start.device)
@@ -51,7 +53,6 @@ class Ascent:
         self.best = Candidates.of(self.start)
         """Of the images in the batch."""
         self._dropped: list[tuple[Candidates, Tensor]] = []
-        self._drop_now = False
 
     def __iter__(self) -> Iterator[Iterate]:
         originals, goal, x = self.originals, self.goal, self.start
@@ -67,23 +68,13 @@ class Ascent:
             if direction is None:
                 return
             x, x_previous = step(x, x_previous, direction, beta, nu, project), x
-            if self._drop_now and (kept := self._drop()) is not None:
+            looks = self.drops and iteration % drop_interval(x.device) == 0
+            if looks and (kept := self._drop()) is not None:
                 if not len(kept):
                     return
-                originals, goal, x, x_previous = (
-                    originals[kept],
-                    goal[kept],
-                    x[kept],
-                    x_previous[kept],
-                )
+                originals, goal = originals[kept], goal[kept]
+                x, x_previous = x[kept], x_previous[kept]
                 project = self.threat.projector(originals)
-
-    def run(self) -> Iterator[int]:
-        """Run to the end, dropping finished images. Yields before each drop, with its iteration."""
-        for iterate in self:
-            if iterate.iteration % drop_interval(iterate.images.device) == 0:
-                yield iterate.iteration
-                self._drop_now = True
 
     def result(self) -> Candidates:
         whole = Candidates.of(self.start)
@@ -114,7 +105,6 @@ class Ascent:
 
     def _drop(self) -> Tensor | None:
         """The places of the images that stay, if the active ones fit a smaller batch."""
-        self._drop_now = False
         size = self.model.batcher.padded(int(self.active.sum()))
         if size >= len(self.rows):
             return None

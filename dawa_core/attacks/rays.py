@@ -12,7 +12,8 @@ from torch import Tensor
 from dawa_core.attacks.base import Attack, Steps, option
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch, Job
-from dawa_core.attacks.results import AttackResult, Progress, no_progress
+from dawa_core.attacks.outcomes import Outcomes
+from dawa_core.attacks.results import Progress, no_progress
 from dawa_core.attacks.steps import Subject
 from dawa_core.backends.wrappers import EOT_DRAWS
 from dawa_core.core.goal import Goal
@@ -101,7 +102,7 @@ class Rays(Attack):
 
     def trace(self, job: Job, subject: Subject, progress: Progress) -> Steps:
         """A step for each query that brought the wrong label nearer; `iteration` is that query."""
-        (originals, labels, _), model = job.batch(), job.real_model(self.seed)
+        (originals, labels, _), model = job.batch(), job.model.real_model(self.seed)
         found, rays, shown = Candidates.of(originals), _Rays.of(originals, labels), math.inf
         for query in self._queries(*self._oracle(job), rays, found, progress):
             if (radius := rays.radius.item()) < shown:
@@ -110,22 +111,21 @@ class Rays(Attack):
                 yield subject.describe(query, "RayS", image, logits, model.layout)
         return found
 
-    def conclude(self, job: Job, found: Candidates, started: float) -> AttackResult:
-        result = super().conclude(job, found, started)
-        if job.randomized and (radii := found.details.get("boundary_distance")) is not None:
+    def conclude(self, job: Job, outcomes: Outcomes) -> None:
+        super().conclude(job, outcomes)
+        radii, verdict = outcomes.details.get("boundary_distance"), outcomes.verdict
+        if job.model.randomized and radii is not None:
             # RayS waits for a label that is wrong every time. The referee needs only a majority.
-            radii = radii.clamp(max=self.threat.eps).where(result.verdict.broken, radii)
-            result.details["boundary_distance"] = radii * result.verdict.clean_correct
-            result.details["boundary_distance"].nan_to_num_(0, math.inf)
-        return result
+            radii = radii.clamp(max=self.threat.eps).where(verdict.broken, radii)
+            outcomes.details["boundary_distance"] = radii.where(verdict.clean_correct, 0)
 
     def _oracle(self, job: Job) -> tuple[Oracle, int]:
-        model = job.one_draw(self.seed)
+        model = job.model.one_draw(self.seed)
 
         def is_wrong(images: Tensor, labels: Tensor) -> Tensor:
             return model.ask(images, Goal.of(model.layout, labels)).broken
 
-        return is_wrong, EOT_DRAWS if job.randomized else 1
+        return is_wrong, EOT_DRAWS if job.model.randomized else 1
 
     def _queries(
         self, oracle: Oracle, draws: int, rays: _Rays, found: Candidates, progress: Progress

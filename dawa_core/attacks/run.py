@@ -9,7 +9,6 @@ from dawa_core.attacks.job import Job
 from dawa_core.attacks.registry import make_attack
 from dawa_core.attacks.results import AttackResult, Progress, no_progress
 from dawa_core.core.defense import Defense
-from dawa_core.models.outputs.check import check_default_layout
 from dawa_core.support.devices import Device
 from dawa_core.support.errors import DawaWarning
 
@@ -48,10 +47,7 @@ def run_attack(
             `restarts` and `alone`; RayS `queries`, `early_stop` and `naive`; the audit `level`.
     """
     chosen = make_attack(attack, eps, norm, seed, steps, **options)
-    job = Job.of(defense, images, labels, device)
-    if chosen.name == "audit":
-        check_default_layout(defense, job.images.__getitem__, job.labels)
-    result = chosen.run(job, progress)
+    result = chosen.run(Job.of(defense, images, labels, device), progress)
     for note in result.warnings:
         warnings.warn(note, DawaWarning, stacklevel=2)
     return result

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dawa_core.attacks.base import Attack, Steps
+from dawa_core.attacks.base import IN_MEMORY, Attack, Steps
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.gradient import GradientAttack
 from dawa_core.attacks.job import Job
@@ -17,6 +17,7 @@ from dawa_core.attacks.recorder import Recorder
 from dawa_core.attacks.registry import make_attack
 from dawa_core.attacks.results import AttackResult, Progress, no_progress
 from dawa_core.attacks.steps import MAX_STEPS, Step, Subject
+from dawa_core.attacks.sweep import Sweep
 from dawa_core.backends.model import Model
 from dawa_core.core.calling import FunctionModule
 from dawa_core.core.defense import Defense
@@ -24,12 +25,11 @@ from dawa_core.core.goal import DEFAULT_C, Goal
 from dawa_core.core.tensors import as_batch, check_range, working_copy
 from dawa_core.core.threat import Threat
 from dawa_core.support.devices import Device
-from dawa_core.support.display import Displayed
 from dawa_core.support.errors import DawaError
 from dawa_core.support.random_streams import RandomStream
 
 
-class Trace(Displayed):
+class Trace:
     """An iterator of `Step`s. It keeps none of them."""
 
     def __init__(
@@ -40,13 +40,15 @@ class Trace(Displayed):
         start: Tensor | None = None,
         max_steps: int = MAX_STEPS,
     ) -> None:
-        if len(job.images) != 1:
-            raise DawaError(f"A trace follows one image, not {len(job.images)}. Use run_attack.")
+        if len(job) != 1:
+            raise DawaError(f"A trace follows one image, not {len(job)}. Use run_attack.")
+        attack.check(job)
         self.job, self.attack, self._started = job, attack, time.perf_counter()
         c = attack.c if isinstance(attack, GradientAttack) else DEFAULT_C
         with job.computing():
-            self._found = attack.nothing_found(job)
-            self.subject = Subject(attack.threat, job.images, job.labels, c, start, max_steps)
+            image, label = job.data.pixels, job.data.labels
+            self._found = Candidates.of(image)
+            self.subject = Subject(attack.threat, image, label, c, start, max_steps)
             self._steps = attack.trace(job, self.subject, progress)
         self._finished = False
 
@@ -69,8 +71,8 @@ class Trace(Displayed):
             except StopIteration as end:
                 if end.value is not None:
                     self._finished = True
-                    if len(self.job.attackable):
-                        self._found.merge(end.value, self.job.attackable)
+                    if self.job.clean.attackable:
+                        self._found.merge(end.value, self.job.everything)
                 raise
 
     @cached_property
@@ -79,12 +81,12 @@ class Trace(Displayed):
         with self.job.computing():
             if isinstance(self.attack, GradientAttack):
                 return self.attack.guide(self.job)
-            return self.job.real_model(self.attack.seed)
+            return self.job.model.real_model(self.attack.seed)
 
     @cached_property
     def clean(self) -> Step:
         """The original image, as iteration -1."""
-        return self.describe(self.job.images, -1, "clean")
+        return self.describe(self.job.data.pixels, -1, "clean")
 
     @cached_property
     def result(self) -> AttackResult:
@@ -93,15 +95,20 @@ class Trace(Displayed):
             pass
         if not self._finished:
             raise DawaError("This trace stopped on an error, so it has no result.")
-        with self.job.computing():
-            return self.attack.conclude(self.job, self._found, self._started)
+        job, attack = self.job, self.attack
+        with job.computing():
+            sweep = Sweep(attack.name, job, attack.threat, attack.seed, IN_MEMORY)
+            outcomes = sweep.judge(job.everything, self._found)
+        outcomes.seconds = time.perf_counter() - self._started
+        attack.conclude(job, outcomes)
+        return attack.result(job, outcomes)
 
     def describe(self, image: Tensor, iteration: int, stage: str) -> Step:
         """Any image as a step of this trace."""
         with self.job.computing():
             images, layout = working_copy(as_batch(image), self.job.device), self.model.layout
-            if self.job.randomized or layout != self.job.defense.layout:
-                goal = Goal.of(layout, self.job.labels.to(images.device))
+            if self.job.model.randomized or layout != self.job.defense.layout:
+                goal = Goal.of(layout, self.job.data.labels.to(images.device))
                 logits = self.model.ask(images, goal).logits
             else:
                 logits = self.job.defense.logits(images)
@@ -149,7 +156,7 @@ def trace_attack(
         if not isinstance(chosen, GradientAttack):
             raise DawaError(f"{attack} chooses its own start. Leave out start=.")
         with job.computing():
-            start = as_batch(start, tuple(job.images.shape[1:]), "start images")
+            start = as_batch(start, tuple(job.data.pixels.shape[1:]), "start images")
             check_range(start, "start images")
             start = working_copy(start[:1], job.device)
     return Trace(job, chosen, progress, start, max_steps)
@@ -165,7 +172,7 @@ class _Recorded(Attack):
         found, recorder = Candidates.of(originals), Recorder(subject, layout)
 
         def forward(images: Tensor) -> Tensor:
-            logits = job.tuner.untuned(images)
+            logits = job.model.real.plain(images)
             recorder.note(images, logits)
             (found.gradients if images.requires_grad else found.queries).add_(len(images))
             return layout.fold(logits, labels.expand(len(images))) if self.sees_sink else logits

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_STEPS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"}
-_FLOORED_DIVISIONS = {"floor_divide", "__floordiv__"}
+from dawa_core.audit.opening.bridges import Fit
+from dawa_core.audit.opening.operations import BACKWARD_PASSES, Operation
+from dawa_core.audit.opening.shadow import with_ramps
+
 _CASTS = {"to", "type", "byte", "char", "short", "int", "long"}
 
 
@@ -16,23 +18,14 @@ class _StepsAsIdentity(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        smooth = args[0] if args else None
-        if not (isinstance(smooth, Tensor) and smooth.requires_grad):
+        operation, kwargs = Operation.of(func), kwargs or {}
+        if not (args and isinstance(args[0], Tensor) and args[0].requires_grad):
             return func(*args, **kwargs)
-        in_place = name.endswith("_") and not name.endswith("__")
-        name = name.removesuffix("_") if in_place else name
-        if name in _FLOORED_DIVISIONS or (name == "div" and kwargs.get("rounding_mode")):
-            smooth = smooth / args[1]
-        elif name in _CASTS:
-            cast = func(*args, **kwargs)
-            if not isinstance(cast, Tensor) or cast.is_floating_point() or cast.dtype == torch.bool:
-                return cast
-        elif name not in _STEPS:
-            return func(*args, **kwargs)
-        stepped = func(args[0].detach().clone(), *args[1:], **kwargs).to(smooth.dtype)
-        result = stepped + (smooth - smooth.detach())
-        return args[0].copy_(result) if in_place else result
+        result = with_ramps(func, operation, args, kwargs)
+        is_cast = operation.name in _CASTS and isinstance(result, Tensor)
+        if is_cast and not (result.is_floating_point() or result.dtype == torch.bool):
+            return Fit(1, args[0]).bridge(result.to(args[0].dtype))
+        return result
 
 
 class StraightThrough(nn.Module):
@@ -77,5 +70,5 @@ class GradientWatch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        self.count += func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+        self.count += func in BACKWARD_PASSES
         return func(*args, **(kwargs or {}))

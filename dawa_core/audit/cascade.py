@@ -6,7 +6,7 @@ of the clean gap the attack has closed. Their ratio ignores the logits' scale, a
 effort can pay. benchmarks/cascade_study.py measures that, and the thresholds come from it.
 """
 
-from collections.abc import Iterator
+import time
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -17,7 +17,8 @@ from dawa_core.attacks import losses
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch, Job
 from dawa_core.attacks.loop import Ascent
-from dawa_core.backends.model import Model
+from dawa_core.attacks.outcomes import MOST_LEADS, Leads, StageRecord
+from dawa_core.attacks.results import Progress, part_of
 from dawa_core.core.goal import Goal
 from dawa_core.core.threat import Threat
 
@@ -78,14 +79,28 @@ def gap(logits: Tensor, goal: Goal) -> Tensor:
 class Cascade:
     """The state of one batch. `found` holds each image's answer, checked on the real output."""
 
-    def __init__(self, job: Job, threat: Threat, batch: Batch, c: float, seed: int) -> None:
-        self.exact, self.fast = job.guide(seed), job.guide(seed, rough=True)
-        self.real, self.randomized = job.real_model(seed), job.randomized
+    def __init__(
+        self,
+        job: Job,
+        threat: Threat,
+        batch: Batch,
+        c: float,
+        seed: int,
+        jump: float = 0.0,
+        targets: Tensor | None = None,
+    ) -> None:
+        """`targets` has a row of outputs for each image. The default is its likeliest ones."""
+        self.exact, self.fast = job.model.guide(seed), job.model.guide(seed, rough=True)
+        self.real, self.randomized = job.model.real_model(seed), job.model.randomized
         self.threat, self.batch, self.seed = threat, batch, seed
+        self.jump = jump
+        """The gap at which the label changes, on a model whose scores jump there."""
         self.found = Candidates.of(batch.originals)
         self._rounds_run, layout = 0, self.exact.layout
         clean = job.clean_logits(self.exact, batch).nan_to_num()
-        ranked = layout.likeliest_wrong_outputs(clean, batch.labels, TARGETS)
+        ranked = targets
+        if ranked is None:
+            ranked = layout.likeliest_wrong_outputs(clean, batch.labels, TARGETS)
         # Pairs lie rank by rank, so that an image's likelier targets are tried first.
         self.image = torch.arange(len(clean), device=clean.device).repeat(ranked.shape[1])
         self.goal = Goal.of(layout, batch.labels[self.image], c, target_outputs=ranked.T.flatten())
@@ -95,8 +110,6 @@ class Cascade:
         """What each pair's last round took off its gap, as a share of its drop."""
         self.promise = torch.zeros_like(self.gap)
         """The drop that each pair's first gradient promises."""
-        self.jump = 0.0
-        """The gap at which the label changes, on a model whose scores jump there."""
         self.points: dict[int, Tensor] = {}
         """Where a pair goes on from. Most never have one, since their image breaks first."""
 
@@ -115,6 +128,24 @@ class Cascade:
         rows = self.found.unbroken.nonzero()[:, 0]
         rows = rows[closeness[rows].argsort()]
         return rank[rows] * len(self.batch.labels) + rows
+
+    def candidates(self) -> Candidates:
+        """What was found, with what the later stages need to know of each survivor."""
+        found, pairs = self.found, self.closest_pairs()
+        drop = (self.clean_gap - self.gap) / self.clean_gap.clamp(min=1e-30)
+        for name, of_pairs in {"closeness": self.closeness, "gain": self.gain}.items():
+            found.details[name] = torch.zeros_like(found.margin)
+            found.details[name][self.image[pairs]] = of_pairs[pairs]
+        found.details["progress"] = drop.view(-1, len(found.margin)).amax(0)
+        pairs = pairs[self.gap[pairs] > 0][:MOST_LEADS]
+        found.leads = Leads(
+            positions=self.batch.positions[self.image[pairs]].cpu(),
+            closeness=self.closeness[pairs].cpu(),
+            targets=self.goal.target_outputs[pairs].cpu(),
+            gaps=self.gap[pairs].cpu(),
+            points=self._points_of(pairs).cpu(),
+        )
+        return found
 
     def choose(self, plan: Round) -> Tensor:
         # A pair that gained much last time may gain as much again.
@@ -140,21 +171,40 @@ class Cascade:
         near = (clean_gap - self.jump) / drop - 1 <= plan.closeness
         return (torch.zeros_like(untried).scatter(0, first, True) & untried & near).flatten()
 
-    def run(self, plan: Round, pairs: Tensor) -> Iterator[float]:
-        """Yields the share done."""
+    def run(self, plan: Round, progress: Progress, pairs: Tensor | None = None) -> None:
+        """One round, on the pairs that it chooses or else on those given."""
+        pairs = self.choose(plan) if pairs is None else pairs
         self._rounds_run += 1
+        if not len(pairs):
+            return
+        started, before = time.perf_counter(), self._totals()
         size = min(
             _BATCHES_IN_A_GROUP * self.fast.batcher.size, max(len(self.batch.labels), _LEAST_GROUP)
         )
         groups = pairs.split(size)
         for number, group in enumerate(groups):
+            progress(number / len(groups), plan.name)
             group = group[self.found.unbroken[self.image[group]]]
             if len(group) and not plan.steps:
                 self._screen(group)
-                yield (number + 1) / len(groups)
             elif len(group):
-                for done in self._ascend(plan, group):
-                    yield (number + done) / len(groups)
+                self._ascend(plan, group, part_of(progress, number, len(groups)))
+        broken, gradients, queries = (self._totals() - before).tolist()
+        attacked, seconds = len(self.image[pairs].unique()), time.perf_counter() - started
+        self.found.stages.append(
+            StageRecord(plan.name, attacked, broken, gradients, queries, seconds)
+        )
+
+    def _totals(self) -> Tensor:
+        counts = ~self.found.unbroken, self.found.gradients, self.found.queries
+        return torch.stack([count.sum() for count in counts])
+
+    def _points_of(self, pairs: Tensor) -> Tensor:
+        points = self.batch.originals[self.image[pairs]]
+        for row, pair in enumerate(pairs.tolist()):
+            if pair in self.points:
+                points[row] = self.points[pair]
+        return points
 
     def _screen(self, pairs: Tensor) -> None:
         """The steepest step from the clean image is where each pair's next round starts."""
@@ -169,7 +219,7 @@ class Cascade:
         self.promise[pairs] = promise.nan_to_num(0, 0, 0)
         self.found.gradients.index_add_(0, rows, torch.full_like(rows, self.fast.passes))
 
-    def _ascend(self, plan: Round, pairs: Tensor) -> Iterator[float]:
+    def _ascend(self, plan: Round, pairs: Tensor, progress: Progress) -> None:
         model, rows = self.exact if plan.exact else self.fast, self.image[pairs]
         originals = self.batch.originals[rows]
         if plan.fresh_start:
@@ -177,17 +227,25 @@ class Cascade:
         elif plan.from_clean:
             start = originals
         else:
-            each = zip(pairs.tolist(), originals, strict=True)
-            start = torch.stack([self.points.get(pair, original) for pair, original in each])
+            start = self._points_of(pairs)
         goal = replace(self.goal[pairs], c=self.goal.c * (_SHARPER if plan.exact else 1))
-        loop = model, self.threat, originals, start, goal, losses.pair_margin
-        ascent = Ascent(*loop, plan.steps, reach=plan.reach, rank_by=gap)
+        ascent = Ascent(
+            model,
+            self.threat,
+            originals,
+            start,
+            goal,
+            loss=losses.pair_margin,
+            steps=plan.steps,
+            reach=plan.reach,
+            rank_by=gap,
+        )
         breaks = torch.zeros_like(self.batch.labels)
-        for iteration in ascent.run():
+        for iteration, _, _ in ascent:
             # One pair's break ends its image's other pairs.
             breaks.index_add_(0, rows[ascent.rows], (~ascent.best.unbroken).long())
             ascent.active &= breaks[rows[ascent.rows]] == 0
-            yield iteration / (plan.steps + 1)
+            progress(iteration / (plan.steps + 1), plan.name)
         self._settle(pairs, ascent.result())
 
     def _settle(self, pairs: Tensor, best: Candidates) -> None:
@@ -205,20 +263,17 @@ class Cascade:
         first = torch.ones_like(order, dtype=torch.bool)
         first[1:] = rows[order][1:] != rows[order][:-1]
         chosen = order[first]
-        logits = offer(self.found, self.real, self.batch, rows[chosen], best.images[chosen])
+        logits = self._offer(rows[chosen], best.images[chosen])
         if self.real.layout == self.fast.layout and not self.randomized:
             error = gap(logits, self.goal[pairs[chosen]]) - best.margin[chosen]
             if (error.abs() / drop[chosen]).cpu().nanmedian() > _TOLERATED_ROUNDING:
                 self.fast = self.exact
 
-
-def offer(found: Candidates, real: Model, batch: Batch, rows: Tensor, images: Tensor) -> Tensor:
-    """Keep each image that the real model finds better than its row's best. Gives its logits."""
-    answer, offered = (
-        real.ask(images, Goal.of(real.layout, batch.labels[rows])),
-        Candidates.of(images),
-    )
-    offered.margin, offered.queries = answer.margin, offered.queries + real.passes
-    offered.success_at = (found.gradients + found.queries + 1)[rows].where(answer.broken, -1)
-    found.merge(offered, rows)
-    return answer.logits
+    def _offer(self, rows: Tensor, images: Tensor) -> Tensor:
+        """Keep each image that the real model finds better than its row's. Gives its logits."""
+        answer = self.real.ask(images, Goal.of(self.real.layout, self.batch.labels[rows]))
+        found, offered = self.found, Candidates.of(images)
+        offered.margin, offered.queries = answer.margin, offered.queries + self.real.passes
+        offered.success_at = (found.gradients + found.queries + 1)[rows].where(answer.broken, -1)
+        found.merge(offered, rows)
+        return answer.logits

@@ -43,13 +43,13 @@ class Checks:
     def __post_init__(self) -> None:
         self.gradients = torch.zeros_like(self.batch.labels)
         self.queries = torch.zeros_like(self.batch.labels)
-        self._real = self.job.real_model(self.seed, _DRAWS)
+        self._real = self.job.model.real_model(self.seed, _DRAWS)
         self._far = far(self.threat, self.batch.originals)
         least = self._far * (_SHORTEST_BRIDGED_STEP if self.bridged else _SHORTEST_STEP)
         self._step = min(max(self.threat.eps / 4, least), self._far * _LONGEST_STEP)
         noise = random_signs(self.threat, self.batch.originals, "checks", self.seed)
         self._here = (self.batch.originals + self._step / 2 * noise).clamp(0, 1)
-        layout, labels = self.job.guide(self.seed).layout, self.batch.labels
+        layout, labels = self.job.model.guide(self.seed).layout, self.batch.labels
         self._goal = Goal.of(layout, labels)
         logits = self._ask(self._here).logits.nan_to_num()
         runner_up = logits.masked_fill(self._goal.safe, -torch.inf).argmax(1)
@@ -104,7 +104,7 @@ class Checks:
         """Whether a direction that knows nothing changes the label about as soon."""
         change, radius = self._walked.change, self._walked.radius
         rivals = [-change]
-        for number in range(_RANDOM_RIVALS * (change[0].numel() >= _MANY_VALUES)):
+        for number in range(_RANDOM_RIVALS if change[0].numel() >= _MANY_VALUES else 0):
             noise = random_signs(self.threat, change, "rival", self.seed, number)
             rivals.append(radius.clamp(max=self._far).view(-1, 1, 1, 1) * noise)
         self.queries += len(rivals) * self._real.passes
@@ -113,7 +113,7 @@ class Checks:
 
     def jump(self) -> float:
         """The margin just short of where the label changes, if it is far from 0 there. Else 0."""
-        if self._real.layout.rejects or self.job.randomized:
+        if self._real.layout.rejects or self.job.model.randomized:
             return 0
         clean, *near = (self._margin_along(1 - left) for left in (1, *_WAYS_LEFT))
         for left, margin in zip(_WAYS_LEFT, near, strict=True):
@@ -124,7 +124,7 @@ class Checks:
     def _margin_along(self, share: float) -> Tensor:
         """On the walks that changed the label."""
         images = self.batch.originals + share * self._walked.change
-        guide = self.job.guide(self.seed)
+        guide = self.job.model.guide(self.seed)
         self.queries += guide.passes
         margin = guide.ask(images.clamp(0, 1), Goal.of(guide.layout, self.batch.labels)).margin
         return margin[self._walked.radius.isfinite()]
@@ -137,7 +137,7 @@ class Checks:
 
     @cached_property
     def _walked(self) -> Walk:
-        guide, first = self.job.guide(self.seed, _DRAWS), min(2 * self.threat.eps, self._far)
+        guide, first = self.job.model.guide(self.seed, _DRAWS), min(2 * self.threat.eps, self._far)
         walked = walk(guide, self._real, self.threat, self.batch, first, self.seed)
         walked = shortened(walked, self._real, self.batch, _BISECTIONS)
         self.gradients += walked.gradients
@@ -145,7 +145,8 @@ class Checks:
         return walked
 
     def _ask(self, images: Tensor, loss: Loss | None = None) -> Answer:
-        guide = self.job.guide(self.seed, _DRAWS)  # A new one repeats a randomized model's draws.
+        # A new one repeats a randomized model's draws.
+        guide = self.job.model.guide(self.seed, _DRAWS)
         (self.queries if loss is None else self.gradients).add_(guide.passes)
         return guide.ask(images, self._goal, loss)
 

@@ -1,26 +1,24 @@
 """Look at a model before attacking it, and build the view of it that attacks can work on."""
 
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dawa_core.attacks.job import Job
 from dawa_core.audit.adapters import GradientWatch, Inset, LogOutputs, StraightThrough
 from dawa_core.audit.draws import draws_by_row
 from dawa_core.audit.opening.race import Opening, Race
+from dawa_core.audit.opening.view import View
 from dawa_core.audit.opening.words import opening_finding
+from dawa_core.backends.prepared import Network, Prepared
 from dawa_core.backends.probing import Behaviour, behaviour
-from dawa_core.backends.tuning import Tuner
 from dawa_core.backends.wrappers import EOT_DRAWS
 from dawa_core.core.calling import SafeCall
-from dawa_core.core.defense import Defense
 from dawa_core.core.findings import Finding
 from dawa_core.core.referee import FRESH_DRAWS
-from dawa_core.support.errors import DawaError
-from dawa_core.support.random_streams import RandomStream
+from dawa_core.support.errors import ModelError
 from dawa_core.support.text import counted
 
 # The standard deviation of an image's logits, on models that are trained as usual.
@@ -36,17 +34,16 @@ ONLY_A_BOUND = (
 
 @dataclass(frozen=True)
 class Inspection:
-    adapted: Defense
-    """The model with its disguises off."""
-    second_tries: dict[str, Defense]
+    rows: Tensor
+    """The images on the first few of which the model was inspected."""
+    job: Job
+    """As the audit attacks it: the model has its disguises off."""
+    second_tries: dict[str, Job]
     """Other gradients that may be as good a guide, by the name of their stage."""
     opening: Opening
     scale: float
     """Its logits' size against the usual, so that α can ignore it."""
-    randomized: bool
-    draws_by_row: bool
     has_gradient: bool
-    needs_black_box: bool
     findings: list[Finding]
 
     @property
@@ -54,63 +51,46 @@ class Inspection:
         """For α, on logits of this size."""
         return _SHARPNESS / self.scale
 
-    def adapt(self, job: Job) -> Job:
-        """The job as the audit attacks it."""
-        return replace(
-            job, defense=self.adapted, randomized=self.randomized, draws_by_row=self.draws_by_row
-        )
 
-
-_inspections: weakref.WeakKeyDictionary[Tuner, Inspection] = weakref.WeakKeyDictionary()
-
-
-def inspect(job: Job) -> Inspection:
-    """Made once for all the jobs that share a tuner."""
-    if job.tuner not in _inspections:
-        _inspections[job.tuner] = _inspect(job)
-    return _inspections[job.tuner]
-
-
-def _inspect(job: Job) -> Inspection:
-    defense, probe, findings = job.defense, job.tuner.probe, []
+def inspect(job: Job, rows: Tensor) -> Inspection:
+    given, findings = job.model, []
+    probe = given.real.probe
     with GradientWatch() as watch:
-        outputs = defense.logits(probe, RandomStream("inspection"))
+        outputs = job.referee.call.seeded("inspection").in_batches(probe)
 
-    def behave(module: nn.Module) -> Behaviour:
-        return job.tuner.tuned(module).behaviour
+    as_given = replace(
+        given,
+        real=_as_logits(given.real),
+        smooth=given.smooth and _as_logits(given.smooth),
+        surrogate=given.surrogate and _as_logits(given.surrogate),
+    )
+    unaided = replace(as_given, smooth=None, surrogate=None)
+    aided, aimed_at = bool(given.smooth or given.surrogate), as_given.smooth or as_given.real
+    helped = as_given.surrogate is not None and as_given.surrogate.behaviour.gradient_flows
+    missing = None if aimed_at.behaviour.gradient_flows else _how_it_is_missing(aimed_at.behaviour)
+    opening = Opening()
+    if len(rows):
+        opening = Race(job, rows, as_given if helped or not missing else None).run()
 
-    def as_logits(module: nn.Module | None) -> nn.Module | None:
-        if module is None or not _are_probabilities(behave(module).logits):
-            return module
-        return LogOutputs(module)
+    def through(view: View) -> Prepared:
+        return replace(unaided, smooth=given.real.inside(view.of, view.layout))
 
-    def guided(smooth: nn.Module | None, surrogate: nn.Module | None = None) -> Defense:
-        return Defense(module, surrogate=surrogate, smooth=smooth, outputs=defense.layout)
-
-    module = as_logits(defense.module) or defense.module
-    smooth, surrogate = as_logits(defense.smooth), as_logits(defense.surrogate)
-    aided, own = (smooth or surrogate) is not None, behave(smooth or module)
-    helped = surrogate is not None and behave(surrogate).gradient_flows
-    as_given = guided(smooth, surrogate)
-    opening = Race(job, as_given if own.gradient_flows or helped else None).run()
-    missing = None if own.gradient_flows else _how_it_is_missing(own)
-    has_gradient = True
+    model, has_gradient = as_given, True
     if opening.view:
-        smooth, surrogate = opening.view, None
+        model = through(opening.view)
         findings.append(opening_finding(opening, missing))
     elif missing:
-        through = StraightThrough(smooth or module)
         if helped:
             action = "Followed the surrogate's gradient (BPDA)."
-        elif _recovers_gradient(through, probe, own.logits):
-            smooth, surrogate = through, None
+        elif _recovers_gradient(ramped := aimed_at.inside(StraightThrough), aimed_at.behaviour):
+            model = replace(unaided, smooth=ramped)
             action = "Treated rounding and the like as the identity on the way back (BPDA)."
         else:
             has_gradient, action = False, f"Found no network inside to follow. {ONLY_A_BOUND}"
-        findings.append(Finding("zero-gradient", missing, action))
-    guide = job.tuner.tuned(smooth or module)
-    if guide.behaviour.gradient_flows and not surrogate and _nan_at_the_ends(guide.call, probe):
-        smooth = Inset(smooth or module)
+        findings.append(Finding("zero-gradient", missing, action, is_bound=not has_gradient))
+    guide = model.smooth or model.real
+    if guide.behaviour.gradient_flows and not model.surrogate and _nan_at_the_ends(guide):
+        model = replace(model, smooth=guide.inside(Inset))
         evidence = "The gradient is NaN where a pixel is exactly 0 or 1."
         findings.append(Finding("non-finite", evidence, "Took it a millionth further inside."))
 
@@ -118,35 +98,44 @@ def _inspect(job: Job) -> Inspection:
     if not opening.view:
         findings += _about_the_scores(outputs, spread)
     # Votes can hide the draws on clean images, and still turn on them at the boundary.
-    inside = opening.view and Defense(opening.view, outputs=opening.view.layout)
-    if randomized := job.randomized or bool(inside and inside.is_randomized(probe[:1])):
-        findings.append(_randomized(defense, probe, outputs))
+    if randomized := given.randomized or bool(opening.view and guide.plain.varies(probe[:1])):
+        findings.append(_randomized(job.referee.call, probe, outputs))
     if watch.count:
-        passes = counted(watch.count, "backward pass", "backward passes")
-        action = "Let it run as it does, and passed the gradient straight through its steps."
-        action = action if opening.anatomy else f"Its gradient may mislead. {ONLY_A_BOUND}"
-        findings.append(Finding("inference-optimization", f"A forward pass ran {passes}.", action))
-
-    by_row = randomized and not aided
-    by_row = by_row and draws_by_row(job.tuner.untuned, probe[0], job.tuner.batcher.size)
+        findings.append(_optimizes(watch.count, is_opened=opening.anatomy is not None))
 
     second_tries = {}
     for view in opening.second_best:
         name = "Another view of the core" if view else "The gradient as it is given"
-        second_tries[name] = guided(view) if view else as_given
-    if aided and not opening.view and behave(module).gradient_flows:
-        second_tries["The model's own gradient"] = guided(None)
+        second_tries[name] = through(view) if view else as_given
+    if aided and not opening.view and unaided.real.behaviour.gradient_flows:
+        second_tries["The model's own gradient"] = unaided
+    by_row = randomized and not aided
+    by_row = by_row and draws_by_row(given.real.plain, probe[0], given.batcher.size)
+
+    def job_on(model: Prepared) -> Job:
+        return replace(job, model=replace(model, randomized=randomized, draws_by_row=by_row))
+
     return Inspection(
-        adapted=guided(smooth, surrogate),
-        second_tries=second_tries,
+        rows=rows,
+        job=job_on(model),
+        second_tries={name: job_on(other) for name, other in second_tries.items()},
         opening=opening,
         scale=spread / _USUAL_SPREAD,
-        randomized=randomized,
-        draws_by_row=by_row,
         has_gradient=has_gradient,
-        needs_black_box=not has_gradient or bool(watch.count and not opening.anatomy),
         findings=findings,
     )
+
+
+def _as_logits(network: Network) -> Network:
+    return network.inside(LogOutputs) if _are_probabilities(network.behaviour.logits) else network
+
+
+def _optimizes(backward_passes: int, is_opened: bool) -> Finding:
+    action = f"Its gradient may mislead. {ONLY_A_BOUND}"
+    if is_opened:
+        action = "Let it run as it does, and passed the gradient straight through its steps."
+    evidence = f"A forward pass ran {counted(backward_passes, 'backward pass', 'backward passes')}."
+    return Finding("inference-optimization", evidence, action, is_bound=not is_opened)
 
 
 def _how_it_is_missing(own: Behaviour) -> str:
@@ -167,8 +156,8 @@ def _about_the_scores(outputs: Tensor, spread: float) -> Iterator[Finding]:
         )
 
 
-def _randomized(defense: Defense, probe: Tensor, outputs: Tensor) -> Finding:
-    change = (defense.logits(probe, RandomStream("again")) - outputs).nan_to_num().abs().max()
+def _randomized(call: SafeCall, probe: Tensor, outputs: Tensor) -> Finding:
+    change = (call.seeded("again").in_batches(probe) - outputs).nan_to_num().abs().max()
     by = f"by up to {change:.2g}" if change else "now and then"
     return Finding(
         "randomized",
@@ -183,16 +172,16 @@ def _are_probabilities(outputs: Tensor) -> bool:
     return bool(len(rows) and (rows >= 0).all() and ((rows.sum(1) - 1).abs() < 1e-3).all())
 
 
-def _nan_at_the_ends(call: SafeCall, probe: Tensor) -> bool:
-    gradient = behaviour(call, probe[:1].round()).gradient
+def _nan_at_the_ends(network: Network) -> bool:
+    gradient = behaviour(network.exact, network.probe[:1].round()).gradient
     return gradient is not None and bool(gradient.isnan().any())
 
 
-def _recovers_gradient(module: nn.Module, probe: Tensor, logits: Tensor) -> bool:
+def _recovers_gradient(network: Network, own: Behaviour) -> bool:
     try:
-        found = behaviour(SafeCall(module), probe)
-    except (DawaError, IndexError):  # A cast to integers may have been meant for indexing.
+        found = network.behaviour
+    except ModelError:  # A cast to integers may have been meant for indexing.
         return False
-    tolerance = 1e-4 * logits.nan_to_num().abs().max().item()
-    same_logits = torch.allclose(found.logits, logits, atol=tolerance, equal_nan=True)
+    tolerance = 1e-4 * own.logits.nan_to_num().abs().max().item()
+    same_logits = torch.allclose(found.logits, own.logits, atol=tolerance, equal_nan=True)
     return found.gradient_flows and same_logits

@@ -1,27 +1,28 @@
-"""run_audit, and `audit` as a name for `attack=`."""
+"""The audit as an attack: inspect the model, then run the stages."""
 
 import time
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass
 
-from dawa_core.attacks.base import Attack, option
+from torch import Tensor
+
+from dawa_core.attacks.base import IN_MEMORY, Attack, option
 from dawa_core.attacks.job import Job
+from dawa_core.attacks.outcomes import Outcomes
 from dawa_core.attacks.registry import ATTACKS, make_attack
-from dawa_core.attacks.results import AttackResult, Progress, part_of
+from dawa_core.attacks.results import AttackResult, Progress
+from dawa_core.attacks.sweep import Store
+from dawa_core.audit.inspection import inspect
 from dawa_core.audit.opening.anatomy import Anatomy
-from dawa_core.audit.search import AuditSearch, Stage
-from dawa_core.audit.sink import sink_finding
-from dawa_core.core.findings import TITLES, Finding
+from dawa_core.audit.stages import FULL, STANDARD, THOROUGH, Stages, run_stages
+from dawa_core.audit.state import AuditState
+from dawa_core.core.findings import findings_on_the_whole
 from dawa_core.support.errors import DawaError
-from dawa_core.support.text import counted
 
 LEVELS = ("standard", "thorough")
-_IMAGES_TO_JUDGE_ACCURACY = 10
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class AuditReport(AttackResult):
-    stages: list[Stage] = field(default_factory=list)
     anatomy: Anatomy | None = None
     """The model as the audit found it. None if it found no network inside."""
 
@@ -29,43 +30,55 @@ class AuditReport(AttackResult):
 @dataclass(frozen=True, kw_only=True)
 class Audit(Attack):
     level: str = option("standard")
-
-    # A chunk's late stages make hundreds of calls on a few images, however large it is.
-    chunk_images: ClassVar[int] = 1024
+    full: bool = False
+    """It also runs a standard attack, and searches for each image's smallest ε."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.level not in LEVELS:
             raise DawaError(f"Unknown level {self.level!r}. Choose {' or '.join(LEVELS)}.")
 
-    def run(self, job: Job, progress: Progress) -> AuditReport:
+    @property
+    def stages(self) -> Stages:
+        further = THOROUGH if self.level == "thorough" else {}
+        return {**STANDARD, **further, **(FULL if self.full else {})}
+
+    def begin(self, job: Job, store: Store = IN_MEMORY, rows: Tensor | None = None) -> AuditState:
+        """The state before the first stage. `rows` are the images to inspect the model on."""
         started = time.perf_counter()
         with job.computing():
-            found, chunks = self.nothing_found(job), self.chunks(job)
-            if not len(job.images):
-                return AuditReport(**vars(self.conclude(job, found, started)))
-            search = AuditSearch(job, self.threat, self.seed, self.level == "thorough")
-            for number, rows in enumerate(chunks):
-                found.merge(search(job.batch(rows), part_of(progress, number, len(chunks))), rows)
-            for rows in (rows.to(job.images.device) for rows in search.revisits()):
-                found.merge(search(job.batch(rows), lambda _, name: progress(1, name)), rows)
-            progress(1, "Refereeing")
-            result = self.conclude(job, found, started)
-            sizes = len(job.images), job.defense.num_classes
-            figures = result.clean_accuracy, int(result.verdict.non_finite.sum())
-            sank = search.sink_sample and sink_finding(result, *search.sink_sample)
-            late = sank, *findings_on_the_whole(*sizes, *figures)
-        findings = search.findings | {finding.code: finding for finding in late if finding}
-        explained: dict[str, Any] = {
-            "findings": [
-                search.with_standard_figure(findings[code], result)
-                for code in TITLES
-                if code in findings
-            ],
-            "black_box_bound": search.black_box,
-        }
-        stages, anatomy = list(search.stages.values()), search.inspection.opening.anatomy
-        return AuditReport(**vars(result) | explained, stages=stages, anatomy=anatomy)
+            audit = AuditState(
+                job,
+                self.threat,
+                self.seed,
+                store,
+                thorough=self.level == "thorough",
+                inspection=inspect(job, job.order if rows is None else rows),
+                outcomes=store.pending(job),
+            )
+        audit.outcomes.note(*audit.inspection.findings)
+        audit.outcomes.seconds = time.perf_counter() - started
+        return audit
+
+    def outcomes(self, job: Job, progress: Progress, store: Store = IN_MEMORY) -> Outcomes:
+        audit = self.begin(job, store)
+        run_stages(audit, self.stages, progress)
+        self.conclude(job, audit.outcomes)
+        return audit.outcomes
+
+    def run(self, job: Job, progress: Progress) -> AuditReport:
+        audit = self.begin(job)
+        run_stages(audit, self.stages, progress)
+        return self.report(audit)
+
+    def conclude(self, job: Job, outcomes: Outcomes) -> None:
+        super().conclude(job, outcomes)
+        outcomes.note(*findings_on_the_whole(outcomes.verdict, job.defense.num_classes))
+
+    def report(self, audit: AuditState) -> AuditReport:
+        self.conclude(audit.job, audit.outcomes)
+        result = self.result(audit.job, audit.outcomes)
+        return AuditReport(**vars(result), anatomy=audit.inspection.opening.anatomy)
 
 
 ATTACKS["audit"] = Audit(name="audit", title="Audit")
@@ -75,19 +88,3 @@ def make_audit(eps: float | str | None, norm: str, seed: int, level: str) -> Aud
     audit = make_attack("audit", eps, norm, seed, level=level)
     assert isinstance(audit, Audit)
     return audit
-
-
-def findings_on_the_whole(
-    images: int, classes: int, clean_accuracy: float, non_finite: int
-) -> list[Finding]:
-    """Those that describe all the images, so that a run in chunks must work them out anew."""
-    findings, chance = [], 1 / classes
-    if non_finite:
-        evidence = f"The logits held some on {counted(non_finite, 'image')}."
-        action = "Counted them apart: neither robust nor broken."
-        findings.append(Finding("non-finite", evidence, action))
-    if images >= _IMAGES_TO_JUDGE_ACCURACY and clean_accuracy <= chance + 0.15 * (1 - chance):
-        evidence = f"It is {clean_accuracy:.1%}, and guessing gives {chance:.1%}."
-        action = "Audited it as it is. Check the input normalisation and the order of the classes."
-        findings.append(Finding("low-clean-accuracy", evidence, action))
-    return findings

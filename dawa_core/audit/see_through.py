@@ -17,7 +17,7 @@ def see_through(defense: Defense, images: Tensor, *, device: Device = None) -> D
 
     Args:
         defense: The model to open. If it hides nothing, it is given back as it is.
-        images: A few in [0, 1], on which the ways to open it are compared.
+        images: In [0, 1]. On a few of them, the ways to open it are compared.
         device: Where to compute. The default is the accelerator, if there is one.
     """
     batch = as_batch(images)
@@ -25,7 +25,7 @@ def see_through(defense: Defense, images: Tensor, *, device: Device = None) -> D
         raise DawaError("see_through needs at least one image.")
     job = Job.of(defense, batch, torch.zeros(len(batch), dtype=torch.long, device="cpu"), device)
     with job.computing():
-        opening = inspect(job).opening
+        opening = inspect(job, job.order).opening
     if opening.anatomy is None:
         raise DawaError(
             f"Found no torch network inside {defense.name}. Give the Defense a surrogate, "
@@ -33,11 +33,5 @@ def see_through(defense: Defense, images: Tensor, *, device: Device = None) -> D
         )
     if opening.view is None:
         return defense
-    opened = Opened(opening.view)
-    return Defense(
-        opened,
-        class_names=defense.class_names,
-        input_shape=defense.input_shape,
-        outputs=opened.layout,
-        name=f"{defense.name}, opened",
-    )
+    opened = Opened(opening.view.of(defense.network))
+    return Defense.around(defense, opened, f"{defense.name}, opened", outputs=opened.layout)

@@ -6,22 +6,22 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from dawa_core.attacks.base import Attack
 from dawa_core.attacks.job import Job
-from dawa_core.attacks.registry import ATTACKS, make_attack
+from dawa_core.attacks.outcomes import Outcomes
+from dawa_core.attacks.registry import ATTACKS
 from dawa_core.attacks.results import AttackResult, Progress, no_progress, part_of
+from dawa_core.audit.explaining import one_image_sank
 from dawa_core.audit.export import exportable
-from dawa_core.audit.run import AuditReport, make_audit
-from dawa_core.audit.sink import one_image_sank
-from dawa_core.audit.smallest_eps import SmallestEps
+from dawa_core.audit.rivals import as_rival, find_each_smallest_eps
+from dawa_core.audit.run import Audit, AuditReport, make_audit
+from dawa_core.audit.stages import run_stages
+from dawa_core.audit.state import AuditState
 from dawa_core.core.defense import Defense
-from dawa_core.core.findings import audit_beaten
 from dawa_core.core.layout import Layout, State
-from dawa_core.core.referee import own_labels, verify
+from dawa_core.core.referee import own_labels
 from dawa_core.core.tensors import as_batch
 from dawa_core.core.threat import Threat
 from dawa_core.support.devices import Device
-from dawa_core.support.display import Displayed
 from dawa_core.support.errors import DawaError
 
 QUICK_ATTACKS = ("pgd", "cw", "mifpe", "dawa", "dawa-mt")
@@ -41,14 +41,14 @@ class Row:
     note: str = ""
 
     @classmethod
-    def of(cls, attack: str, result: AttackResult) -> "Row":
+    def of(cls, attack: str, result: Outcomes) -> "Row":
         verdict = result.verdict
         outcome = State(int(verdict.state)), int(verdict.prediction), float(verdict.margin)
         return cls(attack, *outcome, int(result.gradients), int(result.queries), result.seconds)
 
 
 @dataclass(frozen=True)
-class ImageAudit(Displayed):
+class ImageAudit:
     class_names: list[str]
     layout: Layout
     image: Tensor
@@ -109,77 +109,67 @@ def audit_image(
         device: Where to compute. The default is the accelerator, if there is one.
         progress: Called with the share done and the stage's name. Raising from it cancels.
     """
-    attack = make_audit(eps, norm, seed, level)
-    threat, known = attack.threat, label is not None
+    attack, label_given = make_audit(eps, norm, seed, level), label is not None
     if len(as_batch(image)) != 1:
         raise DawaError(f"audit_image takes one image, not {len(image)}. Use run_audit.")
     if label is None:
         label = int(own_labels(defense, image, seed))
-    job = Job.of(defense, image, label, device)
-    report = attack.run(job, progress)
-
-    def exported(result: AttackResult) -> tuple[AttackResult, Tensor | None]:
-        if not result.verdict.broken & result.verdict.clean_correct:
-            return result, None
-        with job.computing():
-            levels = exportable(job, threat, attack.seed, result.adversarial)
-        if levels is None:
-            return result, None
-        verdict = verify(defense, job.images, job.labels, levels, threat.eps, threat.norm, seed)
-        return replace(
-            result, adversarial=levels.view_as(result.adversarial), verdict=verdict
-        ), levels
-
-    def beaten(audit: ImageAudit, title: str, result: AttackResult) -> ImageAudit:
-        findings = [*audit.report.findings, audit_beaten([title], 1)]
-        report, (worst, levels) = replace(audit.report, findings=findings), exported(result)
-        return replace(audit, report=report, worst=worst, exported=levels)
-
-    wanted = QUICK_ATTACKS + (() if quick else SLOW_ATTACKS)
-    names = [name for name in wanted if _fits(name, defense, threat)]
+    state = attack.begin(Job.of(defense, image, label, device))
+    run_stages(state, attack.stages, progress)
+    report = attack.report(state)
+    state.outcomes = state.outcomes.copy()  # The report stays as it is.
+    worst, exported = _worst(attack, state)
     audit = ImageAudit(
-        defense.class_names,
-        defense.layout,
-        job.images[0],
-        int(label),
-        known,
-        threat,
-        report,
-        *exported(report),
+        class_names=defense.class_names,
+        layout=defense.layout,
+        image=state.job.data.pixels[0],
+        label=int(label),
+        label_given=label_given,
+        threat=attack.threat,
+        report=report,
+        worst=worst,
+        exported=exported,
     )
     if not report.verdict.clean_correct:
         yield replace(audit, smallest_eps=0.0 if audit.misclassified else None)
         return
-    pending = (*names, *(() if quick else ("smallest-eps",)))
-    yield (audit := replace(audit, rows=[Row.of("audit", report)], pending=pending))
+    wanted = QUICK_ATTACKS if quick else QUICK_ATTACKS + SLOW_ATTACKS
+    pending = [name for name in wanted if _fits(name, defense, attack.threat)]
+    if not quick:
+        pending.append("smallest-eps")
+    yield (audit := replace(audit, rows=[Row.of("audit", report)], pending=tuple(pending)))
 
     for number, name in enumerate(pending):
         watch = part_of(progress, number, len(pending))
-        audit = replace(audit, pending=pending[number + 1 :])
-        if name == "smallest-eps":
-            curve = SmallestEps(threat=threat, seed=attack.seed).curve(job, watch, audit.worst)
-            audit, worst = replace(audit, smallest_eps=float(curve.eps)), curve.beside(audit.worst)
-            if audit.robust and not worst.robust:
-                audit = beaten(audit, "The search for the smallest ε", worst)
-        else:
-            row, result = _attack_row(job, make_attack(name, threat.eps, threat.norm, seed), watch)
-            audit = replace(audit, rows=[*audit.rows, row], report=_noting_sink(audit.report, row))
-            if result and result.verdict.broken and audit.robust:
-                audit = beaten(audit, ATTACKS[name].title, result)
+        with state.job.computing():
+            if name == "smallest-eps":
+                find_each_smallest_eps(state, watch)
+            else:
+                audit = replace(audit, rows=[*audit.rows, _attack_row(state, name, watch)])
+        if audit.robust:
+            worst, exported = _worst(attack, state)
+        smallest = state.outcomes.smallest_eps
+        audit = replace(
+            audit,
+            report=replace(report, findings=state.outcomes.findings),
+            worst=worst,
+            exported=exported,
+            pending=tuple(pending[number + 1 :]),
+            smallest_eps=None if smallest is None else float(smallest),
+        )
         yield audit
 
 
-def _noting_sink(report: AuditReport, row: Row) -> AuditReport:
-    """The audit's own short probe may break an image on which other attacks sink."""
-    sank = not ATTACKS[row.attack].sees_sink and row.state in (State.SINK, State.REJECTED)
-    if (
-        row.state is None
-        or not sank
-        or any(finding.code == "dummy-sink" for finding in report.findings)
-    ):
-        return report
-    finding = one_image_sank(ATTACKS[row.attack].title, row.state, held=bool(report.robust))
-    return replace(report, findings=[finding, *report.findings])
+def _worst(attack: Audit, state: AuditState) -> tuple[AttackResult, Tensor | None]:
+    """The worst result so far and, if there is one, its 8-bit image, which it then describes."""
+    job, outcomes = state.job, state.outcomes.copy()
+    levels = None
+    if outcomes.verdict.broken & outcomes.verdict.clean_correct:
+        with job.computing():
+            if found := exportable(state):
+                outcomes.adversarial, outcomes.verdict = found
+                levels = outcomes.adversarial[0].to(job.data.pixels.device)
+    return attack.result(job, outcomes), levels
 
 
 def _fits(name: str, defense: Defense, threat: Threat) -> bool:
@@ -187,9 +177,16 @@ def _fits(name: str, defense: Defense, threat: Threat) -> bool:
     return threat.norm in ATTACKS[name].norms and not same_as_plain
 
 
-def _attack_row(job: Job, attack: Attack, progress: Progress) -> tuple[Row, AttackResult | None]:
+def _attack_row(state: AuditState, name: str, progress: Progress) -> Row:
+    job, attack = state.job, ATTACKS[name]
     try:
-        result = attack.suited_to(job).run(job, lambda done, _: progress(done, attack.title))
+        with as_rival(state, attack.title):
+            found = state.run(attack.suited_to(job), job.order, progress, job)
     except DawaError as error:
-        return Row(attack.name, None, note=str(error).partition(". ")[0] + "."), None
-    return Row.of(attack.name, result), result
+        return Row(name, None, note=str(error).partition(". ")[0] + ".")
+    ended = State(int(found.verdict.state))
+    # The audit's own short probe may break an image on which other attacks sink.
+    sank = not attack.sees_sink and ended in (State.SINK, State.REJECTED)
+    if sank and not state.outcomes.finding("dummy-sink"):
+        state.outcomes.note(one_image_sank(attack.title, ended, held=bool(state.outcomes.robust)))
+    return Row.of(name, found)

@@ -5,8 +5,7 @@ the usual step while ε takes a Newton step towards the boundary: gap / ‖gradi
 """
 
 import math
-import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,19 +16,19 @@ from dawa_core.attacks.base import Attack
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch, Job
 from dawa_core.attacks.rays import Rays
-from dawa_core.attacks.results import AttackResult, Progress, no_progress, part_of
+from dawa_core.attacks.results import Progress, no_progress
+from dawa_core.attacks.sweep import Store
 from dawa_core.audit.cascade import TARGETS, gap
-from dawa_core.audit.inspection import inspect
+from dawa_core.audit.inspection import Inspection, inspect
 from dawa_core.backends.model import Model
 from dawa_core.core.defense import Defense
 from dawa_core.core.goal import Goal
-from dawa_core.core.referee import Verdict, verify
-from dawa_core.core.tensors import mean_of
+from dawa_core.core.layout import REJECT, State
+from dawa_core.core.tensors import as_batch, mean_of
 from dawa_core.core.threat import Threat
-from dawa_core.models.outputs.check import check_default_layout
+from dawa_core.core.verdict import Verdict
 from dawa_core.support.batching import chunk_size
 from dawa_core.support.devices import Device
-from dawa_core.support.display import Displayed
 from dawa_core.support.errors import DawaError
 
 
@@ -57,7 +56,7 @@ _RAYS_QUERIES = 1000
 
 
 @dataclass(frozen=True)
-class Curve(Displayed):
+class Curve:
     """Tensors hold one value for each image, on the device of the input."""
 
     eps: Tensor
@@ -68,7 +67,6 @@ class Curve(Displayed):
     gradients: Tensor
     queries: Tensor
     seconds: float
-    _job: Job = field(repr=False, compare=False)
 
     def __repr__(self) -> str:
         usual = Threat.of(None, self.norm)
@@ -81,58 +79,28 @@ class Curve(Displayed):
         """The share of images that no break within `eps` was found for."""
         return mean_of(self.eps > Threat.of(eps, self.norm).limit)
 
-    def beside(self, result: AttackResult) -> AttackResult:
-        """A result on the same images, with any of its survivors that this broke within its ε."""
-        settings, job = result.provenance.settings, self._job
-        attack = Attack(threat=Threat(self.norm, settings["eps"]), seed=settings["seed"])
-        if not (fallen := result.robust & (self.eps <= attack.threat.limit)).any():
-            return result
-        nearer, own = (x.view(job.images.shape) for x in (self.adversarial, result.adversarial))
-        with job.computing():
-            judged = attack.conclude(job, Candidates.of(nearer.where(_each(fallen), own)), 0)
-        return replace(result, adversarial=judged.adversarial, verdict=judged.verdict)
-
 
 @dataclass(frozen=True, kw_only=True)
 class SmallestEps(Attack):
     """Of its threat, only the norm counts."""
 
-    def curve(self, job: Job, progress: Progress, known: AttackResult | None = None) -> Curve:
-        """`known` is a result on the same job, whose breaks the curve takes over."""
-        started = time.perf_counter()
-        with job.computing():
-            found, eps = self.nothing_found(job), job.images.new_zeros(len(job.images)).float()
-            # An image has many pairs, so fewer images go at a time.
-            chunks = job.attackable.split(chunk_size(job.images) // 16)
-            for number, rows in enumerate(filter(len, chunks)):
-                watch = part_of(progress, number, len(chunks))
-                part = self._nearest(job, job.batch(rows), watch, known)
-                found.merge(part, rows)
-                eps[rows] = part.margin.to(eps)
-            if known is not None:
-                nearer = ~known.robust & (known.verdict.distance < eps)
-                eps = known.verdict.distance.where(nearer, eps)
-                own = known.adversarial.view(job.images.shape)
-                found.images = own.where(_each(nearer), found.images)
-        images, seconds = (
-            found.images[0] if job.one_image else found.images,
-            time.perf_counter() - started,
-        )
-        return Curve(eps, images, self.threat.norm, found.gradients, found.queries, seconds, job)
+    inspection: Inspection
+    misled: bool = False
+    """No gradient can be trusted, so every image gets a search by labels too."""
 
-    def _nearest(
-        self, job: Job, batch: Batch, progress: Progress, known: AttackResult | None
-    ) -> Candidates:
-        """Refereed breaks, with their distances for margins."""
-        inspection, found = inspect(job), Candidates.of(batch.originals)
-        if job.randomized:
+    def chunk_size(self, job: Job, store: Store) -> int:
+        """An image has many pairs, so fewer images go at a time."""
+        return min(super().chunk_size(job, store), chunk_size(job.data.pixels) // 32)
+
+    def search(self, job: Job, batch: Batch, progress: Progress) -> Candidates:
+        """Refereed breaks, with their distances and the classes that they get."""
+        found = Candidates.of(batch.originals)
+        found.details["smallest_prediction"] = torch.full_like(batch.labels, REJECT)
+        if job.model.randomized:
             found.margin.masked_fill_(~self._verdict(job, batch, batch.originals).clean_correct, 0)
-        if inspection.has_gradient:
-            self._keep_broken(
-                job, batch, found, self.search(inspection.adapt(job), batch, progress)
-            )
-        misled = inspection.needs_black_box or (known is not None and known.black_box_bound)
-        if len(rows := (found.margin.isinf() | misled).nonzero()[:, 0]):
+        if self.inspection.has_gradient:
+            self._keep_broken(job, batch, found, self._along_gradients(batch, progress))
+        if len(rows := (found.margin.isinf() | self.misled).nonzero()[:, 0]):
             # Its ε of 1 only keeps it from cutting its rays short.
             rays = Rays(
                 threat=Threat(eps=1), seed=self.seed, queries=_RAYS_QUERIES, early_stop=False
@@ -140,23 +108,23 @@ class SmallestEps(Attack):
             by_labels = Candidates.of(batch.originals)
             by_labels.merge(rays.search(job, batch.take(rows), no_progress), rows)
             self._keep_broken(job, batch, found, by_labels)
+        found.details["smallest_eps"] = found.margin
         return found
 
-    def search(self, job: Job, batch: Batch, progress: Progress) -> Candidates:
-        exact, count = job.guide(self.seed), len(batch.labels)
+    def _along_gradients(self, batch: Batch, progress: Progress) -> Candidates:
+        model = self.inspection.job.model
+        exact, count = model.guide(self.seed), len(batch.labels)
         clean = exact.ask(batch.originals, Goal.of(exact.layout, batch.labels)).logits
         ranked = exact.layout.likeliest_wrong_outputs(clean, batch.labels, TARGETS)
         image = torch.arange(count, device=clean.device).repeat(ranked.shape[1])
-        c, outputs = inspect(job).c, ranked.T.flatten()
+        c, outputs = self.inspection.c, ranked.T.flatten()
         goal = Goal.of(exact.layout, batch.labels[image], c, target_outputs=outputs)
-        pairs, found = (
-            _Pairs(self.threat.norm, batch.originals[image], goal),
-            Candidates.of(batch.originals),
-        )
+        pairs = _Pairs(self.threat.norm, batch.originals[image], goal)
+        found = Candidates.of(batch.originals)
         for number, heat in enumerate(_HEATS):
             progress(number / len(_HEATS), "Smallest ε")
             pairs.keep_best(heat.pairs, count)
-            pairs.advance(job.guide(self.seed, rough=heat.rough), heat)
+            pairs.advance(model.guide(self.seed, rough=heat.rough), heat)
             found.gradients += len(pairs.eps) // count * heat.steps * exact.passes
         # A break beats any estimate.
         pairs.score = pairs.nearest.minimum(pairs.score + self.threat.widest(batch.originals))
@@ -171,16 +139,18 @@ class SmallestEps(Attack):
         change = tried.images - batch.originals
         for stretch in (1, *_STRETCHES):
             images = (batch.originals[rows] + stretch * change[rows]).clamp_(0, 1)
-            verdict, judged = self._verdict(job, batch.take(rows), images), Candidates.of(images)
-            judged.margin = verdict.distance
-            found.merge(judged[~verdict.robust], rows[~verdict.robust])
+            verdict = self._verdict(job, batch.take(rows), images)
+            nearer = ~verdict.robust & (verdict.distance <= found.margin[rows])
+            wrong_class = verdict.prediction.where(verdict.state == State.BROKEN, REJECT)
+            found.images[rows[nearer]] = images[nearer]
+            found.margin[rows[nearer]] = verdict.distance[nearer]
+            found.details["smallest_prediction"][rows[nearer]] = wrong_class[nearer]
             if not len(rows := rows[verdict.robust]):
                 return
 
     def _verdict(self, job: Job, batch: Batch, images: Tensor) -> Verdict:
-        anything = self.threat.widest(images)
-        judged = job.defense, batch.originals, batch.labels, images
-        return verify(*judged, anything, self.threat.norm, self.seed)
+        anything = Threat(self.threat.norm, self.threat.widest(images))
+        return job.referee.judge(anything, batch.originals, batch.labels, images, (self.seed, 0))
 
 
 class _Pairs:
@@ -268,9 +238,18 @@ def find_smallest_eps(
         device: Where to compute. The default is the accelerator, if there is one.
         progress: Called with the share done and the stage's name. Raising from it cancels.
     """
-    search = SmallestEps(threat=Threat.of(None, norm), seed=seed)
-    if search.threat.norm not in search.norms:
-        raise DawaError(f"The smallest ε takes norm Linf or L2, not {search.threat.norm}.")
-    job = Job.of(defense, images, labels, device)
-    check_default_layout(defense, job.images.__getitem__, job.labels)
-    return search.curve(job, progress)
+    threat = Threat.of(None, norm)
+    if threat.norm not in SmallestEps.norms:
+        raise DawaError(f"The smallest ε takes norm Linf or L2, not {threat.norm}.")
+    job, anything = Job.of(defense, images, labels, device), threat.widest(as_batch(images))
+    with job.computing():
+        inspection = inspect(job, job.order)
+    search = SmallestEps(
+        threat=Threat(threat.norm, anything),
+        seed=seed,
+        inspection=inspection,
+        misled=any(finding.is_bound for finding in inspection.findings),
+    )
+    found = search.run(job, progress)
+    eps = found.details.get("smallest_eps", torch.zeros_like(found.accuracy))
+    return Curve(eps, found.adversarial, threat.norm, found.gradients, found.queries, found.seconds)

@@ -24,7 +24,8 @@ class Square(Attack):
     queries: int = option(FULL_QUERIES, least=0)
 
     def search(self, job: Job, batch: Batch, progress: Progress) -> Candidates:
-        found, model, calls, asked = Candidates.of(batch.originals), job.one_draw(self.seed), 0, 0
+        found, model = Candidates.of(batch.originals), job.model.one_draw(self.seed)
+        calls = asked = 0
         if not square_fits(batch.originals, self.threat.norm):
             return found
 

@@ -10,7 +10,7 @@ from dawa_core.core.calling import Forward
 from dawa_core.core.goal import Goal, Loss
 from dawa_core.core.layout import Layout, is_broken, margin_of
 from dawa_core.support.batching import Batcher, is_out_of_memory
-from dawa_core.support.errors import DawaError
+from dawa_core.support.errors import ModelError
 from dawa_core.support.text import first_line
 
 # As shares of the largest logit. The referee's own pass might not see a shallower break.
@@ -52,26 +52,22 @@ class TorchModel:
     passes: int = 1
 
     def ask(self, images: Tensor, goal: Goal, loss: Loss | None = None) -> Answer:
-        count = len(images)
-
-        def one_batch(part: slice) -> tuple[Tensor, ...]:
+        count, all_logits, gradients = len(images), [], []
+        for part in self.batcher.parts(self.batcher.padded(count)):
             rows: slice | Tensor = part
             if part.stop > count:  # The last image fills the batch up.
-                rows = torch.arange(part.start, part.stop, device=images.device).clamp_(
+                rows = torch.arange(part.start, part.stop, device=images.device).clamp(
                     max=count - 1
                 )
-            if loss is None:
-                return (self.forward(images[rows]).detach(),)
-            with torch.enable_grad():
-                x = images[rows].detach().requires_grad_()
+            with self.batcher.halving(part), torch.set_grad_enabled(loss is not None):
+                x = images[rows].detach().requires_grad_(loss is not None)
                 z = self.forward(x)
-                own = goal if part == slice(0, count) else goal[rows]
-                return z.detach(), gradient_of(loss(z, own), x).contiguous()
-
-        batches = self.batcher.map(one_batch, self.batcher.padded(count))
-        columns = zip(*batches, strict=True)
-        logits, *gradient = ((torch.cat(c) if c[1:] else c[0])[:count] for c in columns)
-        return Answer(logits, *self._assess(logits, goal), gradient[0] if gradient else None)
+                if loss is not None:
+                    own = goal if part == slice(0, count) else goal[rows]
+                    gradients.append(gradient_of(loss(z, own), x).contiguous())
+                all_logits.append(z.detach())
+        logits, gradient = _joined(all_logits, count), _joined(gradients, count) if loss else None
+        return Answer(logits, *self._assess(logits, goal), gradient)
 
     def _assess(self, logits: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
         margin, size = margin_of(logits, goal.safe), logits.abs().amax(1)
@@ -81,10 +77,14 @@ class TorchModel:
         return margin.where(size < torch.inf, 0), is_broken(logits, goal.safe) & clear
 
 
+def _joined(batches: list[Tensor], count: int) -> Tensor:
+    return (torch.cat(batches) if batches[1:] else batches[0])[:count]
+
+
 def gradient_of(values: Tensor, images: Tensor) -> Tensor:
     try:
         return torch.autograd.grad(values.sum(), images)[0]
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise
-        raise DawaError(f"The model's backward pass fails: {first_line(error)}") from error
+        raise ModelError(f"The model's backward pass fails: {first_line(error)}") from error

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,19 +31,16 @@ def place(call: SafeCall, probe: Tensor, device: torch.device) -> SafeCall:
         try:
             module = frozen_copy(call.module).to(device) if private else call.module
             carried = _Carried(module, device)
-            found = behaviour(SafeCall(carried, device=device), probe)
+            moved = replace(call, module=carried, device=device, private=private)
+            found = behaviour(moved, probe)
         except Exception as error:  # Anybody's module may refuse to be copied or moved, in any way.
             if is_out_of_memory(error):
                 raise DawaError(f"The model does not fit on {device}. Choose the CPU.") from error
             continue
         # Each device has its own random numbers, so a randomized model cannot be compared.
-        same = call.habits.draws_random_numbers or found.agrees_with(
-            expected, _LOGIT_TOLERANCE, torch.finfo().max
-        )
+        same = call.draws or found.agrees_with(expected, _LOGIT_TOLERANCE, torch.finfo().max)
         if same and carried.computed_there:
-            return SafeCall(
-                carried if carried.was_needed else module, device=device, private=private
-            )
+            return moved if carried.was_needed else replace(moved, module=module)
     return call
 
 

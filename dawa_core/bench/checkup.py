@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from dawa_core.core.threat import Threat
 from dawa_core.data.gallery import load_gallery
 from dawa_core.models.bundled import DEFAULT
 from dawa_core.models.loading import load_defense
+from dawa_core.support.batching import drop_interval
 from dawa_core.support.devices import CPU
 from dawa_core.support.errors import DawaError
 from dawa_core.support.text import first_line
@@ -122,11 +124,20 @@ def gradient_rate(device: torch.device) -> float:
     """Gradients a second of the first bundled defense, in float32 and full batches."""
     job = _gallery_job(device, 128 if device == CPU else 1024)
     with job.computing():
-        (originals, labels, _), model = job.batch(), job.guide(seed=0)
-        loop = model, Threat(), originals, originals, Goal.of(model.layout, labels), untargeted_loss
-        ascent, times = Ascent(*loop, steps=10_000, early_stop=False), []
+        (originals, labels, _), model = job.batch(), job.model.guide(seed=0)
+        ascent = Ascent(
+            model,
+            Threat(),
+            originals,
+            start=originals,
+            goal=Goal.of(model.layout, labels),
+            loss=untargeted_loss,
+            steps=10_000,
+            early_stop=False,
+        )
+        times = []
         # Each drop waits for the device. The first few iterations only warm it up.
-        for iteration in ascent.run():
+        for iteration, _, _ in islice(ascent, 1, None, drop_interval(device)):
             times.append((iteration, time.perf_counter()))
             if times[2:] and times[-1][1] - times[1][1] > _RATE_SECONDS:
                 break

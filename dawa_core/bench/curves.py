@@ -12,7 +12,12 @@ _SHOWN_QUANTILE = 0.95
 
 
 def has_curve(score: Score) -> bool:
-    return "smallest_eps" in score.outcomes
+    return score.outcomes.smallest_eps is not None
+
+
+def _smallest_eps(score: Score) -> np.ndarray:
+    assert score.outcomes.smallest_eps is not None
+    return score.outcomes.smallest_eps.numpy()
 
 
 def accuracy_at(score: Score, eps: float) -> float:
@@ -20,8 +25,9 @@ def accuracy_at(score: Score, eps: float) -> float:
 
     On a randomized model an image counts with its share of right draws, as in those two figures.
     """
-    clean, attacked = (score.outcomes[name] for name in ("clean_accuracy", "accuracy"))
-    standing, own = score.outcomes["smallest_eps"] > eps, score.cell.eps
+    verdict = score.outcomes.verdict
+    clean, attacked = verdict.clean_accuracy.numpy(), verdict.accuracy.numpy()
+    standing, own = _smallest_eps(score) > eps, score.cell.eps
     if eps < own:
         shares = np.where(standing | (eps == 0), clean, attacked)
     else:
@@ -31,8 +37,8 @@ def accuracy_at(score: Score, eps: float) -> float:
 
 def breaking_distances(score: Score) -> np.ndarray:
     """For each image that is right when clean. NaN for the others."""
-    distances = score.outcomes["smallest_eps"]
-    return np.where((score.outcomes["clean_accuracy"] > 0.5) & (distances > 0), distances, np.nan)
+    distances, right = _smallest_eps(score), score.outcomes.verdict.clean_correct.numpy()
+    return np.where(right & (distances > 0), distances, np.nan)
 
 
 def budgets_to_show(scores: Sequence[Score]) -> list[float]:

@@ -3,7 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,21 +13,25 @@ import torch
 from dawa_core.attacks.base import Attack
 from dawa_core.attacks.gradient import GradientAttack
 from dawa_core.attacks.registry import ATTACKS, make_attack
+from dawa_core.audit.run import Audit
+from dawa_core.backends.fingerprint import code_fingerprint, model_fingerprint
 from dawa_core.core.defense import Defense
 from dawa_core.core.goal import DEFAULT_C
 from dawa_core.core.layout import Layout
+from dawa_core.core.published import Published
 from dawa_core.core.threat import Threat
 from dawa_core.data.datasets import Dataset
 from dawa_core.support.errors import DawaError
-from dawa_core.support.hashes import pixel_hash, weight_hash
+from dawa_core.support.hashes import pixel_hashes, weight_hash
 from dawa_core.support.random_streams import RandomStream
+from dawa_core.support.release import build
+from dawa_core.version import __version__
 
-CHUNK = 250
 FOLDED_TWINS = {"autoattack-folded": "autoattack"}
 
 
 def image_names(data: Dataset) -> list[str]:
-    return [pixel_hash(image)[:16] for image in data.pixels]
+    return [name[:16] for name in pixel_hashes(data.pixels)]
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class PlannedDefense:
     name: str
     weight_hash: str
     first_logits: list[float]
-    """Some outputs on the first image. The same weights may sit in another network."""
+    """Some outputs on the first image, for a change that neither hash can see."""
     class_names: list[str]
     outputs: str
     """Its output layout, as text."""
@@ -46,19 +50,35 @@ class PlannedDefense:
     labels: list[int]
     aids: list[str | None] | None = None
     """The weight hashes of its surrogate and its smooth output. Version 1 did not record them."""
+    fingerprint: str | None = None
+    """Of its code and its settings. Versions 1 and 2 did not record it."""
+    published: Published | None = None
 
     @classmethod
     def of(cls, name: str, defense: Defense, data: Dataset) -> "PlannedDefense":
-        logits = defense.logits(data.images(slice(1)), RandomStream("entrant"))[0, :10].nan_to_num(
-            0, 0, 0
+        logits = defense.logits(data.images(slice(1)), RandomStream("entrant"))
+        aids = defense.surrogate, defense.smooth
+        return cls(
+            name=name,
+            weight_hash=defense.weight_hash,
+            first_logits=logits[0, :10].nan_to_num(0, 0, 0).tolist(),
+            class_names=defense.class_names,
+            outputs=str(defense.layout),
+            data=data.name,
+            images=image_names(data),
+            labels=data.labels.tolist(),
+            aids=[None if aid is None else weight_hash(aid) for aid in aids],
+            fingerprint=model_fingerprint(defense, data.pixels.shape[1:]),
+            published=defense.published,
         )
-        model = defense.weight_hash, logits.tolist(), defense.class_names, str(defense.layout)
-        aids = [None if x is None else weight_hash(x) for x in (defense.surrogate, defense.smooth)]
-        return cls(name, *model, data.name, image_names(data), data.labels.tolist(), aids)
 
     @cached_property
     def layout(self) -> Layout:
         return Layout.of(self.outputs)
+
+    @property
+    def hashes(self) -> tuple[str, str | None, str]:
+        return self.weight_hash, self.fingerprint, self.images_hash
 
     @property
     def images_hash(self) -> str:
@@ -80,6 +100,21 @@ class PlannedDefense:
                 f"otherwise. Give a copy of {self.data}."
             )
         return data.take(torch.tensor([places[key][0] for key in keys], device="cpu"))
+
+    def change_in(self, other: "PlannedDefense") -> str | None:
+        """In what the other is another model, in a few words."""
+        if self.weight_hash != other.weight_hash:
+            return "weights"
+        if self.outputs != other.outputs:
+            return "output layouts"
+        mine, theirs = np.array(self.first_logits), np.array(other.first_logits)
+        if mine.shape != theirs.shape or np.abs(mine - theirs).max() > 1e-3 * np.abs(mine).max():
+            return "outputs from the same weights"
+        if self.aids and other.aids and self.aids != other.aids:
+            return "surrogates or smooth outputs"
+        if self.fingerprint and other.fingerprint and self.fingerprint != other.fingerprint:
+            return "code or settings in the model"
+        return None
 
 
 @dataclass(frozen=True)
@@ -106,70 +141,85 @@ class Plan:
     steps: int = 100
     queries: int = 10_000
     seed: int = 0
-    chunk: int = CHUNK
-    """Sign steps amplify rounding and AutoAttack reseeds per batch, so chunks never change."""
+    chunk: int | None = None
+    """The user's own chunk size, if there is one."""
     save_images: bool = False
     provenance: dict[str, Any] = field(default_factory=dict, compare=False)
     level: str = "standard"
     full: bool = False
     """Its audits also run a standard attack, and search for each image's smallest ε."""
+    build: str | None = field(default_factory=build)
+    """Of the program that made it. Versions 1 and 2 did not record it."""
+    losses: dict[str, str] | None = None
+    """The fingerprint of each gradient attack's loss, which a user may have written."""
+
+    def __post_init__(self) -> None:
+        if self.losses is None:
+            attacks = {cell.attack: self.attack(cell) for cell in self.cells}
+            losses = {
+                name: code_fingerprint(attack.loss)
+                for name, attack in attacks.items()
+                if isinstance(attack, GradientAttack)
+            }
+            object.__setattr__(self, "losses", losses)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        for defense in stored["entrants"]:
+        defenses = []
+        for defense in stored.pop("entrants"):
             del defense["dummy_classes"]
-        planned_defenses = [PlannedDefense(**defense) for defense in stored.pop("entrants")]
-        return cls(planned_defenses, [Cell(**cell) for cell in stored.pop("cells")], **stored)
+            if defense.get("published"):
+                defense["published"] = Published(**defense["published"])
+            defenses.append(PlannedDefense(**defense))
+        return cls(defenses, [Cell(**cell) for cell in stored.pop("cells")], **stored)
 
     def as_json(self) -> dict[str, Any]:
-        stored = asdict(self)
+        stored = asdict(replace(self, defenses=[]))
         del stored["defenses"]
         listed = [asdict(d) | {"dummy_classes": d.layout.has_dummies} for d in self.defenses]
         return {"entrants": listed, **stored}
 
+    @property
+    def maker(self) -> str:
+        """In words, for a run that another program made."""
+        release = self.provenance.get("versions", {}).get("dawa-lab", __version__)
+        return f"{'another build of ' if release == __version__ else ''}DAWA Lab {release}"
+
     def attack(self, cell: Cell) -> Attack:
         shared = {"queries": self.queries, "level": self.level}
         options = {k: v for k, v in shared.items() if k in ATTACKS[cell.attack].options}
-        return make_attack(
+        attack = make_attack(
             cell.attack, cell.eps, cell.norm, self.seed, self.steps, c=cell.c, **options
         )
+        return replace(attack, full=self.full) if isinstance(attack, Audit) else attack
 
     def planned(self, cell: Cell) -> PlannedDefense:
         return next(planned for planned in self.defenses if planned.name == cell.defense)
 
-    def chunks(self, cell: int) -> list[slice]:
-        count = len(self.planned(self.cells[cell]).images)
-        return [
-            slice(start, min(start + self.chunk, count)) for start in range(0, count, self.chunk)
-        ]
-
-    def units(self) -> list[tuple[int, int]]:
-        """Every (cell, chunk): the unit of batching, sharding and resuming."""
-        return [(c, n) for c in range(len(self.cells)) for n in range(len(self.chunks(c)))]
-
-    def difference(self, other: "Plan") -> str | None:
-        """In what the other plan is another run, in a few words."""
-        for what, name in [
-            ("defenses", "name"),
-            ("weights", "weight_hash"),
-            ("data", "images"),
-            ("labels", "labels"),
-            ("output layouts", "outputs"),
-        ]:
+    def other_question(self, other: "Plan") -> str | None:
+        """In what the other plan asks for something else, in a few words."""
+        for what, name in [("defenses", "name"), ("data", "images"), ("labels", "labels")]:
             mine, theirs = ([getattr(e, name) for e in plan.defenses] for plan in (self, other))
             if mine != theirs:
                 return what
-        for ours, other_one in zip(self.defenses, other.defenses, strict=True):
-            a, b = np.array(ours.first_logits), np.array(other_one.first_logits)
-            if a.shape != b.shape or np.abs(a - b).max() > 1e-3 * np.abs(a).max():
-                return "outputs from the same weights"
-            if ours.aids and other_one.aids and ours.aids != other_one.aids:
-                return "surrogates or smooth outputs"
         if self.cells != other.cells:
             return "attacks, ε or c"
-        settings = ("steps", "queries", "seed", "chunk", "save_images", "level", "full")
+        settings = ["steps", "queries", "seed", "save_images", "level", "full"]
+        if self.build == other.build:  # Another release may have had another default.
+            settings.append("chunk")
         changed = [name for name in settings if getattr(self, name) != getattr(other, name)]
         return f"settings ({', '.join(changed)})" if changed else None
+
+    def other_model(self, other: "Plan") -> str | None:
+        """For the same question: what has changed in a model or in a loss, in a few words."""
+        changes = map(PlannedDefense.change_in, self.defenses, other.defenses)
+        if change := next(filter(None, changes), None):
+            return change
+        return "losses" if self.losses and other.losses and self.losses != other.losses else None
+
+    def is_same_run(self, other: "Plan") -> bool:
+        differs = self.other_question(other) or self.other_model(other)
+        return not differs and self.build == other.build
 
 
 def make_cells(

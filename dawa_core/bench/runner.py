@@ -1,96 +1,113 @@
-"""Working through a plan, chunk by chunk."""
+"""Working through a plan, cell by cell, and deciding which stored results still count."""
 
-from collections.abc import Mapping
+import shutil
+import time
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import lru_cache, partial
+from functools import partial
 
-from dawa_core.attacks.autoattack import AutoAttack
 from dawa_core.attacks.job import Job
-from dawa_core.attacks.results import AttackResult, Progress, no_progress
-from dawa_core.audit.run import Audit
-from dawa_core.backends.tuning import PROBE_IMAGES, Tuner
-from dawa_core.bench.folder import RunFolder
-from dawa_core.bench.full_audit import run_in_full
-from dawa_core.bench.outcomes import Arrays, as_arrays, outcomes_of
+from dawa_core.attacks.results import Progress, no_progress, span
+from dawa_core.bench.folder import CellStore, RunFolder
 from dawa_core.bench.plan import Plan
-from dawa_core.bench.process_group import ProcessGroup
-from dawa_core.core.defense import Defense
-from dawa_core.data.datasets import Dataset
-from dawa_core.support.devices import Device, choose_device
-from dawa_core.support.errors import DawaError
+from dawa_core.support.errors import DawaError, StaleRunError
+from dawa_core.support.process_group import ProcessGroup
 
-Loaded = Mapping[str, tuple[Defense, Dataset]]
+Tell = Callable[[str], object]
 
-
-def attack_chunk(
-    plan: Plan, unit: tuple[int, int], tuner: Tuner, data: Dataset, progress: Progress
-) -> tuple[Arrays, Arrays | None]:
-    """The outcomes of one chunk, and its adversarial images if the plan keeps them."""
-    attack, rows = plan.attack(plan.cells[unit[0]]), plan.chunks(unit[0])[unit[1]]
-    job = Job.of(tuner.defense, data.images(rows), data.labels[rows], tuner=tuner)
-    more: Arrays = {}
-    result: AttackResult
-    if plan.full and isinstance(attack, Audit):
-        result, more = run_in_full(attack, job, progress)
-    else:
-        result = attack.suited_to(job).run(job, progress)
-    if isinstance(attack, AutoAttack):
-        claims = result.details.get("self_reported_robust", result.robust)
-        more = as_arrays(self_reported_robust=claims)
-    outcomes = outcomes_of(result, rows.start) | more
-    kept = as_arrays(images=result.adversarial, labels=job.labels)
-    return outcomes, kept if plan.save_images else None
-
-
-def tuner_for(defense: Defense, data: Dataset, device: Device) -> Tuner:
-    """Always on the first images, so that a resumed run is tuned as it was before."""
-    return Tuner(defense, data.images(slice(PROBE_IMAGES)), choose_device(device))
+_ONE_PROCESS = ProcessGroup()
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 def run_plan(
     plan: Plan,
-    loaded: Loaded,
+    jobs: Mapping[str, Job],
     folder: RunFolder,
-    device: Device = None,
+    *,
+    again: bool = False,
     progress: Progress = no_progress,
-    group: ProcessGroup = ProcessGroup(),  # noqa: B008 - frozen
+    tell: Tell = print,
+    group: ProcessGroup = _ONE_PROCESS,
 ) -> None:
     """Run whatever the folder lacks. A kill loses at most one chunk in each process."""
-    if any(plan.difference(other) for other in group.each(lambda: plan)):
-        raise DawaError("The processes have different weights, data or settings.")
+    if not all(map(plan.is_same_run, group.gather(plan))):
+        raise DawaError("The processes have different releases, models, data or settings.")
     with ExitStack() as stack:
+        if group.leads:
+            stack.enter_context(folder.locked())
+        if work := group.leader(partial(_where_to_work, plan, folder, again, tell)):
+            watch = _watching(folder, progress) if group.leads else progress
+            _run_cells(plan, jobs, work, watch, group)
+        group.leader(folder.tidy)
 
-        def open_folder() -> list[tuple[int, int]]:
-            stack.enter_context(folder.owned(plan))
-            stack.callback(folder.ask_to_cancel, False)
-            return folder.missing(plan)
 
-        units = group.leader(open_folder)
-        efforts = [plan.attack(plan.cells[cell]).effort for cell, _ in units]
+def _where_to_work(plan: Plan, folder: RunFolder, again: bool, tell: Tell) -> RunFolder | None:
+    """None if the folder holds the results already."""
+    folder.tidy()
+    if not folder.exists:
+        folder.start(plan)
+        return folder
+    stored, path = folder.plan(), folder.path
+    if what := stored.other_question(plan):
+        raise DawaError(
+            f"{path} holds a run with other {what}. "
+            "Repeat its command to resume it, or choose another --out."
+        )
+    if (what := stored.other_model(plan)) and not again:
+        raise StaleRunError(
+            f"{path} holds a run with other {what}. Choose another --out, or add --again to "
+            "replace it."
+        )
+    if not again and stored.build == plan.build:
+        if folder.is_complete:
+            tell(f"Reused the results that are stored in {path}. --again computes them anew.")
+            return None
+        tell(f"Resuming from what is stored in {path}.")
+        return folder
+    if not again and folder.is_complete:
+        tell(f"Reused what {stored.maker} stored in {path}. --again computes them anew.")
+        return None
+    if not again:
+        tell(f"The run in {path} was begun by {stored.maker}, so it is computed anew.")
+    draft = folder.draft
+    if not (draft.exists and plan.is_same_run(draft.plan())):
+        shutil.rmtree(draft.path, ignore_errors=True)
+        draft.start(plan)
+    return draft
 
-        @lru_cache(maxsize=1)  # A defense's cells follow each other.
-        def tuner(name: str) -> Tuner:
-            return tuner_for(*loaded[name], device)
 
-        def work(first: int) -> tuple[Arrays, Arrays | None] | None:
-            if first + group.rank >= len(units):
-                return None
-            unit = units[first + group.rank]
-            cell, done, ahead = plan.cells[unit[0]], sum(efforts[:first]), efforts[first:]
+def _run_cells(
+    plan: Plan, jobs: Mapping[str, Job], folder: RunFolder, progress: Progress, group: ProcessGroup
+) -> None:
+    finished = group.leader(lambda: set(folder.outcomes(plan)))
+    efforts = [plan.attack(cell).effort for cell in plan.cells]
+    for number, cell in enumerate(plan.cells):
+        if number in finished:
+            continue
+        job, attack = jobs[cell.defense], plan.attack(cell)
+        shares = (sum(efforts[:end]) / sum(efforts) for end in (number, number + 1))
+        watch = partial(_titled, span(progress, *shares), f"{cell.defense}: {attack.title}")
+        store = CellStore(plan.chunk, plan.save_images, group, folder=folder, cell=number)
+        outcomes = attack.suited_to(job).outcomes(job, watch, store)
+        group.leader(partial(folder.finish, number, outcomes, job.data.labels, plan.chunk))
+    group.leader(partial(folder.pack, plan))
 
-            def watch(share: float, _: str) -> None:
-                if group.leads and folder.should_cancel:
-                    raise DawaError("The run was cancelled. The same command resumes it.")
-                title = f"{cell.defense}: {plan.attack(cell).title}"
-                progress((done + share * sum(ahead[: group.size])) / sum(efforts), title)
 
-            return attack_chunk(plan, unit, tuner(cell.defense), loaded[cell.defense][1], watch)
+def _titled(progress: Progress, title: str, done: float, _: str) -> None:
+    progress(done, title)
 
-        def store(first: int, results: list[tuple[Arrays, Arrays | None] | None]) -> None:
-            for unit, result in zip(units[first : first + group.size], results, strict=False):
-                assert result is not None
-                folder.store(*unit, *result)
 
-        for first in range(0, len(units), group.size):
-            group.leader(partial(store, first, group.each(partial(work, first))))
-        group.leader(partial(folder.pack, plan))
+def _watching(folder: RunFolder, progress: Progress) -> Progress:
+    """A page follows the run through its folder, and may cancel it there."""
+    looked = -_SECONDS_BETWEEN_LOOKS
+
+    def watch(done: float, title: str) -> None:
+        nonlocal looked
+        if folder.should_cancel:
+            raise DawaError("The run was cancelled. The same command resumes it.")
+        if time.monotonic() - looked > _SECONDS_BETWEEN_LOOKS:
+            looked = time.monotonic()
+            folder.tell_progress(done)
+        progress(done, title)
+
+    return watch

@@ -1,22 +1,21 @@
 """From per-image outcomes to figures with intervals."""
 
-import json
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from dawa_core.attacks.outcomes import Outcomes
 from dawa_core.attacks.registry import ATTACKS
-from dawa_core.audit.run import findings_on_the_whole
 from dawa_core.bench.folder import RunFolder
-from dawa_core.bench.outcomes import Arrays
-from dawa_core.bench.plan import FOLDED_TWINS, Cell, PlannedDefense
+from dawa_core.bench.plan import FOLDED_TWINS, Cell, Plan, PlannedDefense
 from dawa_core.core.findings import Finding, audit_beaten
 from dawa_core.core.layout import State
-from dawa_core.core.referee import BEYOND_LUCK
 from dawa_core.core.threat import Threat
 
 _Z = 1.959963984540054  # The normal distribution's 97.5th percentile.
@@ -31,8 +30,8 @@ class Share:
     high: float
 
     @classmethod
-    def of(cls, per_image: np.ndarray) -> "Share":
-        total = float(per_image.sum(dtype=np.float64))
+    def of(cls, per_image: Tensor | np.ndarray) -> "Share":
+        total = float(torch.as_tensor(per_image, device="cpu").double().sum())
         return cls(round(total / len(per_image), 6), *_wilson(round(total), len(per_image)))
 
 
@@ -52,11 +51,16 @@ class Score:
     planned: PlannedDefense
     steps: int
     seed: int
-    outcomes: Arrays
+    outcomes: Outcomes
     others_unfinished: bool = False
     """Its run has further attacks on this defense, at this ε, that have not finished."""
     beaten: Finding | None = None
     """For an audit, whether another attack of its run broke some of its survivors."""
+
+    @classmethod
+    def of(cls, plan: Plan, number: int, outcomes: Outcomes) -> "Score":
+        cell = plan.cells[number]
+        return cls(cell, plan.planned(cell), plan.steps, plan.seed, outcomes)
 
     @property
     def title(self) -> str:
@@ -65,75 +69,60 @@ class Score:
 
     @cached_property
     def robust(self) -> Share:
-        return Share.of(self.outcomes["accuracy"])
+        return Share.of(self.outcomes.accuracy)
 
     @property
     def in_sink(self) -> float:
-        """The part of the robust accuracy that ends in the dummy class or in rejection."""
-        sunk = np.isin(self.outcomes["state"], (State.SINK, State.REJECTED))
-        return float((self.outcomes["accuracy"] * sunk).mean())
+        return part_in_sink(self.outcomes.accuracy, self.outcomes.verdict.state)
 
     @property
     def seconds(self) -> float:
-        return float(self.outcomes["seconds"].sum())
+        return self.outcomes.seconds
 
     @property
     def notes(self) -> list[str]:
-        return list(dict.fromkeys(self.outcomes["notes"].tolist()))
+        titles = [f"{finding.code}: {finding.title}" for finding in self.outcomes.findings]
+        return [*self.outcomes.warnings, *titles]
 
     @property
     def findings(self) -> list[Finding]:
-        """One of each kind, with the evidence of the first chunk that raised it."""
-        stored = self._every_finding()
-        firsts = {finding.code: finding for finding in reversed(stored)}
-        own = [firsts[code] for code in dict.fromkeys(finding.code for finding in stored)]
-        return [*own, self.beaten] if self.beaten else own
+        return [*self.outcomes.findings, self.beaten] if self.beaten else self.outcomes.findings
 
     @property
     def black_box_bound(self) -> bool:
-        return bool(self.outcomes["black_box_bound"].any())
-
-    def _every_finding(self) -> list[Finding]:
-        stored = [Finding(**json.loads(text)) for text in self.outcomes["findings"].tolist()]
-        if self.cell.attack != "audit":
-            return stored
-        # One chunk's accuracy says nothing of a set that is sorted by class.
-        stored = [finding for finding in stored if finding.code != "low-clean-accuracy"]
-        return [*self.findings_on_the_whole, *stored]
-
-    @property
-    def findings_on_the_whole(self) -> list[Finding]:
-        clean, states = self.outcomes["clean_accuracy"], self.outcomes["state"]
-        sizes = len(clean), len(self.planned.class_names)
-        figures = float(clean.mean()), int((states == State.NON_FINITE).sum())
-        return findings_on_the_whole(*sizes, *figures)
+        return self.outcomes.black_box_bound
 
     def curve(self) -> list[float]:
         """Robust accuracy had the attack stopped at each iteration."""
-        success_at, accuracy = self.outcomes["success_at"], self.outcomes["accuracy"]
-        falls_at = np.where(success_at < 0, self.steps, success_at)
-        falling = self.outcomes["clean_accuracy"] - accuracy
+        success_at, accuracy = self.outcomes.success_at, self.outcomes.accuracy.double()
+        falls_at = success_at.where(success_at >= 0, self.steps)
+        falling = self.outcomes.verdict.clean_accuracy - accuracy
         return [float((accuracy + falling * (falls_at > i)).mean()) for i in range(self.steps + 1)]
 
     def as_json(self) -> dict[str, Any]:
-        robust, own = self.robust, self.outcomes.get("self_reported_robust")
+        outcomes, verdict = self.outcomes, self.outcomes.verdict
         return {
             **vars(self.cell),
             "images": len(self.planned.images),
-            "clean_accuracy": Share.of(self.outcomes["clean_accuracy"]).value,
-            "clean_rejection_rate": Share.of(self.outcomes["clean_rejection"]).value,
-            "robust_accuracy": robust.value,
-            "interval": [robust.low, robust.high],
-            "in_sink": round(self.in_sink, 6),
-            "self_reported_accuracy": None if own is None else float(own.mean()),
-            "non_finite": int((self.outcomes["state"] == State.NON_FINITE).sum()),
-            "gradients": int(self.outcomes["gradients"].sum()),
-            "queries": int(self.outcomes["queries"].sum()),
+            "clean_accuracy": Share.of(verdict.clean_accuracy).value,
+            "clean_rejection_rate": Share.of(verdict.clean_rejection).value,
+            "robust_accuracy": self.robust.value,
+            "interval": [self.robust.low, self.robust.high],
+            "in_sink": self.in_sink,
+            "self_reported_accuracy": outcomes.self_reported_accuracy,
+            "non_finite": int(verdict.non_finite.sum()),
+            "gradients": int(outcomes.gradients.sum()),
+            "queries": int(outcomes.queries.sum()),
             "seconds": self.seconds,
             "notes": self.notes,
-            "findings": [{**asdict(f), "title": f.title} for f in self.findings],
+            "findings": [finding.as_json() for finding in self.findings],
             "black_box_bound": self.black_box_bound,
         }
+
+
+def part_in_sink(accuracy: Tensor, state: Tensor) -> float:
+    """The part of a robust accuracy that ends in a dummy class or in rejection."""
+    return Share.of(accuracy * ((state == State.SINK) | (state == State.REJECTED))).value
 
 
 def read_scores(folders: Iterable[RunFolder]) -> list[Score]:
@@ -145,9 +134,9 @@ def read_scores(folders: Iterable[RunFolder]) -> list[Score]:
         unfinished = {(c.defense, c.threat) for n, c in enumerate(plan.cells) if n not in finished}
         run = []
         for number, outcomes in sorted(finished.items()):
-            cell = plan.cells[number]
-            partial = (cell.defense, cell.threat) in unfinished
-            run.append(Score(cell, plan.planned(cell), plan.steps, plan.seed, outcomes, partial))
+            score = Score.of(plan, number, outcomes)
+            is_partial = (score.cell.defense, score.cell.threat) in unfinished
+            run.append(replace(score, others_unfinished=is_partial))
         for score in run:
             cell = score.cell
             if cell.attack == "audit":
@@ -161,12 +150,13 @@ def read_scores(folders: Iterable[RunFolder]) -> list[Score]:
 
 def _beaten(audit: Score, run: list[Score]) -> Finding | None:
     breaks = {
-        other.title: audit.outcomes["accuracy"] - other.outcomes["accuracy"] > BEYOND_LUCK
+        other.title: other.outcomes.verdict.breaks(audit.outcomes.verdict)
         for other in run
         if (other.cell.defense, other.cell.threat) == (audit.cell.defense, audit.cell.threat)
     }
     winners = [title for title, broken in breaks.items() if broken.any()]
-    return audit_beaten(winners, int(np.any([*breaks.values()], 0).sum())) if winners else None
+    count = int(torch.stack([*breaks.values()]).any(0).sum())
+    return audit_beaten(winners, count) if winners else None
 
 
 @dataclass(frozen=True)
@@ -183,11 +173,11 @@ class Line:
 
     @property
     def clean(self) -> Share:
-        return Share.of(self.scores[0].outcomes["clean_accuracy"])
+        return Share.of(self.scores[0].outcomes.verdict.clean_accuracy)
 
     @property
     def clean_rejection_rate(self) -> float:
-        return Share.of(self.scores[0].outcomes["clean_rejection"]).value
+        return Share.of(self.scores[0].outcomes.verdict.clean_rejection).value
 
     @property
     def can_reject(self) -> bool:
@@ -205,7 +195,7 @@ class Line:
     @property
     def worst_case(self) -> Share:
         """An image counts only if it holds against every attack."""
-        return Share.of(np.min([score.outcomes["accuracy"] for score in self.scores], axis=0))
+        return Share.of(torch.stack([score.outcomes.accuracy for score in self.scores]).amin(0))
 
     @property
     def delta(self) -> float | None:

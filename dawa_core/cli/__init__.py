@@ -3,6 +3,7 @@
 import codecs
 import io
 import sys
+import traceback
 import warnings
 from importlib import import_module
 from typing import Any
@@ -13,6 +14,7 @@ from dawa_core.support.allocator import tune_memory
 from dawa_core.support.errors import DawaError
 from dawa_core.support.interrupts import quit_on_ctrl_c, raise_on_ctrl_c
 
+_BAD_INPUT, _CRASHED = 2, 3
 _COMMANDS = {
     "app": "Open the dashboard.",
     "audit": "Audit an image or a data set, and write a report.",
@@ -55,7 +57,20 @@ def _say(message: str) -> None:
 
 
 def main() -> None:
-    arguments = sys.argv[1:] or ["--help"]
+    """Python gives a crash status 1, which here says that a model has failed its test."""
+    try:
+        status = _run(sys.argv[1:] or ["--help"])
+    except SystemExit as end:  # From the user's own code, or from a pipe that was closed.
+        if not isinstance(end.code, int | None):
+            print(end.code, file=sys.stderr)
+        status = _CRASHED if end.code else 0
+    except Exception:
+        traceback.print_exc()
+        status = _CRASHED
+    sys.exit(status)
+
+
+def _run(arguments: list[str]) -> int:
     quit_on_ctrl_c()
     commands = commands_with(next((word for word in arguments if word != "--"), ""))
     raise_on_ctrl_c()
@@ -66,9 +81,8 @@ def main() -> None:
             stream.reconfigure(errors="spelled")
     warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")
     try:
-        status = commands(arguments, prog_name="dawa", standalone_mode=False)
+        return commands(arguments, prog_name="dawa", standalone_mode=False) or 0
     except (DawaError, typer.TyperException) as error:
         # Typer would put its usage text around a mistake in the options.
         _say(f"Error: {getattr(error, 'format_message', error.__str__)()}")
-        status = 2
-    sys.exit(status or 0)
+        return _BAD_INPUT

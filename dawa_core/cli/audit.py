@@ -1,5 +1,7 @@
 """dawa audit"""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,9 +9,7 @@ from typer import Argument, Exit, Option
 
 from dawa_core.audit.run import Audit, make_audit
 from dawa_core.audit.single import ImageAudit, audit_image
-from dawa_core.bench.plan import CHUNK
-from dawa_core.bench.process_group import own_device
-from dawa_core.cli import common
+from dawa_core.cli import common, runs
 from dawa_core.cli.audit_data_set import DataSetAudit, falls_short, print_record, read_threshold
 from dawa_core.core.defense import Defense
 from dawa_core.data.images import image_size, is_image, read_image
@@ -17,6 +17,7 @@ from dawa_core.data.labels import find_label
 from dawa_core.models.bundled import BUNDLED, DEFAULT
 from dawa_core.support.errors import DawaError
 from dawa_core.support.files import check_writable, write_atomically
+from dawa_core.support.process_group import joined_group, own_device
 from dawa_core.views.audit.report import audit_files, audit_json
 from dawa_core.views.audit.words import attack_rows, remarks, verdict_of
 
@@ -45,7 +46,7 @@ def audit(
         Option(help="The data set to audit. Beside an IMAGE, only evidence about a checkpoint."),
     ] = None,
     eps: common.Eps = None,
-    norm: common.Norm = "Linf",
+    norm: runs.Norm = None,
     seed: int = 0,
     level: Annotated[str, Option(help="standard or thorough.")] = "standard",
     out: Annotated[
@@ -67,40 +68,56 @@ def audit(
     quick: Annotated[
         bool, Option("--quick", help="Data set: leave out PGD and the smallest ε.")
     ] = False,
-    chunk: Annotated[
-        int | None, Option(min=1, help=f"Data set: images audited and stored together ({CHUNK}).")
-    ] = None,
+    allow_bound: Annotated[
+        bool, Option("--allow-bound", help="Let --fail-under pass a figure that is only a bound.")
+    ] = False,
+    chunk: runs.Chunk = None,
+    again: runs.Again = False,
     disguise: common.Disguise = None,
     device: common.Device = None,
     *,
     given: common.Given,
 ) -> None:
     """Is this image safe on this defense? With --data: how robust is it, and can I trust that?"""
-    attack = make_audit(eps, norm, seed, level)
-    threshold = 0 if fail_under is None else read_threshold(fail_under)
+    threshold = None if fail_under is None else read_threshold(fail_under)
     image, sources = _image_and_defenses(subject, defenses or [], data)
     if image:
         unusable = {"--limit": limit, "--fail-under": fail_under, "--chunk": chunk}
-        _refuse(unusable | {"--quick": quick or None}, "a data set. Give --data and no image")
+        unusable |= {"--quick": quick or None, "--again": again or None}
+        _refuse(unusable, "a data set. Give --data and no image")
         _check_image_and_folder(image, out)
     else:
         _refuse({"--label": label, "--full": full or None}, "one image. Leave it out")
-    device = own_device(device)
-    opened = [common.open_and_tell(source, device, data, given, disguise) for source in sources]
-    # Options apply to every defense, so what was detected about one of two cannot be among them.
-    settled = {k: v for k, v in opened[0][1].items() if opened[-1][1].get(k) == v}
-    named = [*(("defense", source) for source in sources), *settled.items()]
-    named = [(name, common.without_folders(value)) for name, value in named]
-    if image:
-        _audit_image(image, opened[0][0], dict(named), label, attack, full, out, as_json, device)
-        return
-    assert data is not None
-    named.append(("data", common.without_folders(data)))
-    subjects = [defense for defense, _ in opened], data, named
-    record = DataSetAudit(attack, *subjects, limit, chunk or CHUNK, not quick, device).run(out)
+    if threshold is None:
+        _refuse({"--allow-bound": allow_bound or None}, "--fail-under. Give that too")
+    with joined_group() as group:
+        device = own_device(device)
+        opened = common.open_all(sources, device, data, given, disguise)
+        loaded = [defense for defense, _ in opened]
+        threat = runs.threat_for(loaded, eps, norm)
+        attack = make_audit(threat.eps, threat.norm, seed, level)
+        # Options apply to every defense, so what was detected about one of two is not among them.
+        settled = {k: v for k, v in opened[0][1].items() if opened[-1][1].get(k) == v} | given
+        named = [*(("defense", source) for source in sources), *settled.items()]
+        named = [(name, common.without_folders(value)) for name, value in named]
+        if image:
+            _audit_image(image, loaded[0], dict(named), label, attack, full, out, as_json, device)
+            return
+        assert data is not None
+        record = DataSetAudit(
+            audit=replace(attack, full=not quick),
+            defenses=loaded,
+            data=data,
+            sources=[*named, ("data", common.without_folders(data))],
+            limit=limit,
+            chunk=chunk,
+            device=device,
+            again=again,
+            is_gate=threshold is not None,
+        ).run(out, group)
     if record:
         (common.print_json if as_json else print_record)(record)
-        if falls_short(record, threshold):
+        if threshold is not None and falls_short(record, threshold, allow_bound):
             raise Exit(1)
 
 
@@ -125,7 +142,7 @@ def _image_and_defenses(
     return None, sources
 
 
-def _refuse(options: dict[str, object], purpose: str) -> None:
+def _refuse(options: Mapping[str, object], purpose: str) -> None:
     if flags := [flag for flag, value in options.items() if value is not None]:
         raise DawaError(f"{flags[0]} is for {purpose}.")
 
@@ -153,7 +170,11 @@ def _audit_image(
     index = None if label is None else find_label(label, defense.class_names)
     with common.progress_bar() as progress:
         *_, result = audit_image(
-            *(defense, pixels, index, attack.threat.eps, attack.seed),
+            defense,
+            pixels,
+            label=index,
+            eps=attack.threat.eps,
+            seed=attack.seed,
             norm=attack.threat.norm,
             level=attack.level,
             quick=not full,

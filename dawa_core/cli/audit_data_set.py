@@ -3,21 +3,20 @@
 import math
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dawa_core.attacks.job import Job
 from dawa_core.audit.run import Audit
 from dawa_core.bench.comparison import check_same_images
 from dawa_core.bench.folder import RunFolder
 from dawa_core.bench.plan import Plan, PlannedDefense, make_cells
-from dawa_core.bench.process_group import joined_group
-from dawa_core.bench.runner import Loaded, run_plan
-from dawa_core.cli import common
-from dawa_core.cli.runs import images_for, provenance_of
+from dawa_core.cli import common, runs
 from dawa_core.core.defense import Defense
 from dawa_core.data.datasets import Dataset
 from dawa_core.support.errors import DawaError
 from dawa_core.support.files import check_writable
+from dawa_core.support.process_group import ProcessGroup
 from dawa_core.views.audit.data_set import words
 from dawa_core.views.audit.data_set.record import read_record
 from dawa_core.views.audit.data_set.report import JSON, check_folder, command_for, write_report
@@ -32,57 +31,69 @@ class DataSetAudit:
     sources: list[tuple[str, str]]
     """The options that name the defenses and the data, for the report's command."""
     limit: int | None
-    chunk: int
-    full: bool
+    chunk: int | None
     device: str | None
+    again: bool
+    is_gate: bool
+    """A build passes or fails by it, so its figures must be this program's."""
 
-    def run(self, out: Path | None) -> Record | None:
+    def run(self, out: Path | None, group: ProcessGroup) -> Record | None:
         """Under torchrun, only the first process gets the record."""
-        with joined_group() as group, tempfile.TemporaryDirectory(prefix="dawa-") as scratch:
+        with tempfile.TemporaryDirectory(prefix="dawa-") as scratch:
             folder = RunFolder(out or Path(scratch))
             group.leader(lambda: check_writable(folder.path))
-            loaded = self._with_images(folder)
+            stored = runs.stored_plan(folder, group)
+            loaded = self._with_images(stored)
             plan = self._plan(loaded)
-            group.leader(lambda: check_folder(folder.path, plan))
-            with common.progress_bar(quiet=not group.leads) as progress:
-                run_plan(plan, loaded, folder, self.device, progress, group)
+            group.leader(lambda: self._check_folder(folder, stored, plan))
+            jobs = {name: Job.on(*pair, self.device) for name, pair in loaded.items()}
+            plan = replace(plan, provenance=runs.provenance_of(jobs))
+            runs.fill(folder, plan, jobs, self.again, group)
             if not group.leads:
                 return None
-            record = read_record(folder, command_for(plan, self.sources))
+            record = read_record(folder, command_for(folder.plan(), self.sources))
         assert record is not None
         if out:
             page = write_report(out, record, [images for _, images in loaded.values()])
             common.say(f"Wrote {page} and {out / JSON}")
         return record
 
-    def _with_images(self, folder: RunFolder) -> Loaded:
+    def _with_images(self, stored: Plan | None) -> dict[str, tuple[Defense, Dataset]]:
         loaded: dict[str, tuple[Defense, Dataset]] = {}
         for defense in self.defenses:
-            name = defense.name + " (2)" * (defense.name in loaded)
-            loaded[name] = defense, images_for(name, defense, self.data, self.limit, folder, None)
+            name = f"{defense.name} (2)" if defense.name in loaded else defense.name
+            loaded[name] = defense, runs.images_for(name, defense, self.data, self.limit, stored)
         if len(loaded) > 1:
             check_same_images(*(images for _, images in loaded.values()))
         return loaded
 
-    def _plan(self, loaded: Loaded) -> Plan:
-        audit, planned_defenses = (
-            self.audit,
-            [PlannedDefense.of(n, *pair) for n, pair in loaded.items()],
-        )
+    def _plan(self, loaded: dict[str, tuple[Defense, Dataset]]) -> Plan:
+        audit, planned = self.audit, [PlannedDefense.of(n, *pair) for n, pair in loaded.items()]
         return Plan(
-            planned_defenses,
-            make_cells(planned_defenses, [audit.name], [audit.threat.eps], [], audit.threat.norm),
+            planned,
+            make_cells(planned, [audit.name], [audit.threat.eps], [], audit.threat.norm),
             seed=audit.seed,
             chunk=self.chunk,
-            provenance=provenance_of(loaded, self.device),
             level=audit.level,
-            full=self.full,
+            full=audit.full,
         )
+
+    def _check_folder(self, folder: RunFolder, stored: Plan | None, plan: Plan) -> None:
+        # A stored run answers for the report beside it, and refuses another audit itself.
+        check_folder(folder.path, stored or plan, self.again)
+        is_foreign = stored and stored.build != plan.build and folder.is_complete
+        if stored and is_foreign and self.is_gate and not self.again:
+            raise DawaError(
+                f"{folder.path} holds figures that {stored.maker} made, and --fail-under cannot "
+                "rest on those. Add --again, or choose another --out."
+            )
 
 
 def print_record(record: Record) -> None:
     for number, audit in enumerate(words.audits_in(record)):
-        print("\n" * bool(number) + audit["summary"])
+        if number:
+            print()
+        print(audit["summary"])
         if audit["stages"]:
             print()
             common.print_table(words.stage_rows(audit))
@@ -96,7 +107,7 @@ def read_threshold(text: str) -> float:
     """A share such as 0.3, 0,3 or 30%."""
     number, percent, rest = text.strip().replace(",", ".").partition("%")
     try:
-        share = float(number.strip() + "e-2" * bool(percent)) if not rest else math.nan
+        share = math.nan if rest else float(f"{number.strip()}e-2" if percent else number)
     except ValueError:
         share = math.nan
     if not 0 <= share <= 1:
@@ -105,10 +116,18 @@ def read_threshold(text: str) -> float:
     return share
 
 
-def falls_short(record: Record, threshold: float) -> bool:
-    """Whether any defense is below it. Says which."""
-    below = [audit for audit in words.audits_in(record) if audit["robust_accuracy"] < threshold]
-    for audit in below:
-        figure = audit["robust_accuracy"]
-        common.say(f"Failed: {audit['defense']} keeps {figure:g}, which is under {threshold:g}.")
-    return bool(below)
+def falls_short(record: Record, threshold: float, allow_bound: bool) -> bool:
+    """Whether any defense is below it, or may be for all that the audit knows. Says which."""
+    failures = []
+    for audit in words.audits_in(record):
+        name, figure = audit["defense"], audit["robust_accuracy"]
+        if figure < threshold:
+            failures.append(f"{name} keeps {figure:g}, which is under {threshold:g}.")
+        elif audit["black_box_bound"] and not allow_bound:
+            failures.append(
+                f"{name}'s {figure:g} is only a bound, and the real figure may be under "
+                f"{threshold:g}. Mend what the findings name, or add --allow-bound."
+            )
+    for failure in failures:
+        common.say(f"Failed: {failure}")
+    return bool(failures)

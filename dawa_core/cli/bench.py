@@ -6,23 +6,22 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from dawa_core.attacks.job import Job
 from dawa_core.attacks.registry import ATTACKS
 from dawa_core.audit.see_through import see_through
 from dawa_core.bench.folder import RunFolder
-from dawa_core.bench.plan import CHUNK, Plan, PlannedDefense, make_cells
-from dawa_core.bench.process_group import joined_group, own_device
-from dawa_core.bench.runner import run_plan
+from dawa_core.bench.plan import Plan, PlannedDefense, make_cells
 from dawa_core.bench.scores import lines_of, read_scores
 from dawa_core.bench.tables import EXPORTS, footnotes, grid, to_json
-from dawa_core.cli import common
-from dawa_core.cli.runs import images_for, provenance_of
+from dawa_core.cli import common, runs
 from dawa_core.core.defense import Defense
 from dawa_core.core.goal import DEFAULT_C
-from dawa_core.core.threat import Threat
 from dawa_core.data.datasets import Dataset
 from dawa_core.support.devices import Device
 from dawa_core.support.errors import DawaError
 from dawa_core.support.files import write_atomically
+from dawa_core.support.hashes import in_hash_order
+from dawa_core.support.process_group import joined_group, own_device
 
 _IMAGES_TO_OPEN_ON = 8
 
@@ -39,7 +38,7 @@ def bench(
     attacks: Annotated[str, Option(help=f"Some of {','.join(ATTACKS)}.")] = "pgd,dawa,audit",
     eps: Annotated[list[str] | None, Option(help="ε, or a sweep such as 4/255,8/255.")] = None,
     c: Annotated[list[str] | None, Option(help="DAWA's c, or a sweep such as 0.1,2,100.")] = None,
-    norm: common.Norm = "Linf",
+    norm: runs.Norm = None,
     steps: Annotated[int, Option(min=0, help="Iterations of each gradient run.")] = 100,
     queries: Annotated[int, Option(min=0, help="RayS's budget for each image.")] = 10_000,
     level: Annotated[str, Option(help="The audit's: standard or thorough.")] = "standard",
@@ -51,7 +50,8 @@ def bench(
     same_images_as: Annotated[
         Path | None, Option(help="A run folder whose images to pick out of --data.")
     ] = None,
-    chunk: Annotated[int, Option(min=1, help="Images attacked and stored together.")] = CHUNK,
+    chunk: runs.Chunk = None,
+    again: runs.Again = False,
     save_images: Annotated[bool, Option("--save-images", help="Keep the adversarial.")] = False,
     as_json: common.AsJson = False,
     disguise: common.Disguise = None,
@@ -63,28 +63,37 @@ def bench(
     given: common.Given,
 ) -> None:
     """Attack defenses over a data set, into a run folder. Under torchrun, processes share it."""
-    folder, device = RunFolder(out), own_device(device)
-    loaded: dict[str, tuple[Defense, Dataset]] = {}
-    for source in dict.fromkeys([*defenses, *(more_defenses or ())]):
-        defense, _ = common.open_and_tell(source, device, data, given, disguise)
-        name = defense.name if defense.name not in loaded else f"{defense.name} ({len(loaded) + 1})"
-        loaded[name] = defense, images_for(name, defense, data, limit, folder, same_images_as)
-    if opened:
-        loaded = dict(_opened(name, *pair, device) for name, pair in loaded.items())
-    planned_defenses = [PlannedDefense.of(name, *pair) for name, pair in loaded.items()]
+    folder, sources = RunFolder(out), list(dict.fromkeys([*defenses, *(more_defenses or ())]))
     names = [name for name in re.split(r"[,\s]+", attacks.lower()) if name]
-    budgets: list[str | None] = [
-        *_sweep(eps, "--eps", below_one=Threat.of(0, norm).norm == "Linf")
-    ] or [None]
-    cells = make_cells(planned_defenses, names, budgets, _c_values(c), norm)
-    provenance = provenance_of(loaded, device)
-    plan = Plan(
-        planned_defenses, cells, steps, queries, seed, chunk, save_images, provenance, level, full
-    )
-    for cell in cells:  # A wrong option shows now, not hours into the run.
-        plan.attack(cell)
-    with joined_group() as group, common.progress_bar(quiet=not group.leads) as progress:
-        run_plan(plan, loaded, folder, device, progress, group)
+    with joined_group() as group:
+        device, stored = own_device(device), runs.stored_plan(folder, group)
+        jobs: dict[str, Job] = {}
+        loaded = [each for each, _ in common.open_all(sources, device, data, given, disguise)]
+        default = runs.threat_for(loaded, None, norm)
+        budgets = _sweep(eps, "--eps", below_one=default.norm == "Linf")
+        for defense in loaded:
+            name = defense.name if defense.name not in jobs else f"{defense.name} ({len(jobs) + 1})"
+            if same_images_as:
+                images = runs.images_of_run(same_images_as, name, defense, data, limit)
+            else:
+                images = runs.images_for(name, defense, data, limit, like=stored)
+            if opened and (inside := _opened(defense, images, device)) is not defense:
+                name, defense = f"{name}, opened", inside
+            jobs[name] = Job.on(defense, images, device)
+        planned = [PlannedDefense.of(name, job.defense, job.data) for name, job in jobs.items()]
+        plan = Plan(
+            planned,
+            make_cells(planned, names, budgets or [default.eps], _c_values(c), default.norm),
+            steps=steps,
+            queries=queries,
+            seed=seed,
+            chunk=chunk,
+            save_images=save_images,
+            provenance=runs.provenance_of(jobs),
+            level=level,
+            full=full,
+        )
+        runs.fill(folder, plan, jobs, again, group)
     if not group.leads:
         return
     lines = lines_of(read_scores([folder]))
@@ -101,11 +110,9 @@ def bench(
             print(note)
 
 
-def _opened(
-    name: str, defense: Defense, data: Dataset, device: Device
-) -> tuple[str, tuple[Defense, Dataset]]:
-    opened = see_through(defense, data.images(slice(_IMAGES_TO_OPEN_ON)), device=device)
-    return name if opened is defense else f"{name}, opened", (opened, data)
+def _opened(defense: Defense, data: Dataset, device: Device) -> Defense:
+    rows = in_hash_order(data.pixels, data.labels)[:_IMAGES_TO_OPEN_ON]
+    return see_through(defense, data.images(rows), device=device)
 
 
 def _sweep(values: list[str] | None, flag: str, below_one: bool = False) -> list[str]:

@@ -15,16 +15,21 @@ from dawa_core.support.errors import DawaError
 _USUAL_BATCHES = (1, 2, 4, 8, 10, 16, 32, 50, 64, 100, 128)
 
 
-def conformed(module: nn.Module, images: Tensor, widths: Collection[int] = ()) -> nn.Module:
-    """The module itself if it conforms, else inside the wrappers that it needs."""
+def conformed(
+    module: nn.Module, images: Tensor, widths: Collection[int] = ()
+) -> tuple[nn.Module, SafeCall]:
+    """The module itself if it conforms, else inside the wrappers that it needs. And its call."""
     sizes = dict.fromkeys((1, len(images), *_USUAL_BATCHES))
     two, errors = images[[0, -1]].detach(), []
     unpacked = _Unpacked(module, widths)
     for form in (module, unpacked, *(FixedBatch(module, size, widths) for size in sizes)):
-        call = SafeCall(form).seeded("conforming")
         try:
-            call(two[:1])
-            return TwoClasses(form, two, call) if call(two).shape[1] == 1 else form
+            call = SafeCall.of(form, two)
+            trial = call.seeded("conforming")
+            if trial(two[:1]).shape[1] > 1:
+                return form, call
+            both = TwoClasses(form, two, trial)
+            return both, SafeCall.of(both, two)
         except DawaError as error:
             errors.append(error)
     raise errors[0]

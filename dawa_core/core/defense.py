@@ -1,20 +1,27 @@
 """A classifier under test."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dawa_core.core.calling import Forward, SafeCall, as_module, device_of, habits_of
-from dawa_core.core.conforming import conformed
+from dawa_core.core.calling import (
+    Forward,
+    SafeCall,
+    as_module,
+    device_of,
+    named_by,
+    needs_float32_copy,
+)
+from dawa_core.core.conforming import conformed, fitting_widths
 from dawa_core.core.layout import Layout
 from dawa_core.core.preprocessing import InputShape
 from dawa_core.core.published import Published
-from dawa_core.core.tensors import as_batch, as_labels, check_range, working_copy
-from dawa_core.support.batching import Batcher
-from dawa_core.support.devices import CPU, reproducible
+from dawa_core.core.tensors import as_batch, as_labels, check_range
+from dawa_core.support.devices import CPU, computing
 from dawa_core.support.errors import DawaError
 from dawa_core.support.hashes import weight_hash
 from dawa_core.support.random_streams import RandomStream
@@ -22,14 +29,32 @@ from dawa_core.support.random_streams import RandomStream
 _PROBE_IMAGES = 8
 
 
+@dataclass(frozen=True)
+class _Habits:
+    """What a first call has shown about a module."""
+
+    network: nn.Module
+    call: SafeCall
+    named: tuple[nn.Module, ...]
+
+    def still_hold_for(self, module: nn.Module) -> bool:
+        """Its owner may have moved it, or given its function another network.
+
+        A float32 copy would miss any change to the weights, so it is made anew each time.
+        """
+        is_in_place = device_of(module, *self.call.outsiders) in (None, self.call.device)
+        is_own = self.call.module is self.network and not needs_float32_copy(module)
+        return is_in_place and is_own and self.named == named_by(module)
+
+
 class Defense:
     """An image classifier, and what its outputs mean.
 
     Args:
         module: A torch module or a function, from raw [0, 1] NCHW images to logits. It is always
-            run in eval mode and in float32, and is left as it was found. It may return the logits
-            first in a tuple or under the name `logits`, take only one batch size, or give one
-            logit or probability for two classes.
+            run in eval mode and in float32, and is left as it was found. Of several outputs, the
+            one named `logits` is taken, else the first that is as wide as the classes need. It may
+            take only one batch size, or give one logit or probability for two classes.
         num_classes: K. It may be left out if `class_names` or `outputs` is given.
         class_names: A name for each class, for pages and reports.
         input_shape: Channels, height and width. With it, other sizes are refused.
@@ -81,21 +106,42 @@ class Defense:
         self.name = name or type(module).__name__
         self.published = published
         self.outputs_given = outputs is not None
-        self._conforms = False
+        self.inner: Defense | None = None
+        """The defense that this one was built around, whose layout it has taken over."""
+        self._habits: _Habits | None = None
         self._stream = RandomStream("defense")
+
+    @classmethod
+    def around(cls, inner: "Defense", module: Forward, name: str, **more: Any) -> "Defense":
+        """A defense that is built on another, with its classes and its input."""
+        outer = cls(module, class_names=inner.class_names, input_shape=inner.input_shape, **more)
+        outer.name, outer.inner = name, inner
+        return outer
 
     def __repr__(self) -> str:
         return f"Defense({self.name!r}, num_classes={self.num_classes})"
 
     @property
+    def innermost(self) -> "Defense":
+        return self.inner.innermost if self.inner else self
+
+    @property
     def device(self) -> torch.device:
         """Where the module itself is. Attacks may run a copy of it elsewhere."""
-        return device_of(self.module) or CPU
+        if self._habits is None:
+            return device_of(self.module) or CPU
+        return device_of(self.module, *self._habits.call.outsiders) or self._habits.call.device
+
+    @property
+    def network(self) -> nn.Module:
+        """The module, inside whatever makes it give one row of logits for each image."""
+        self._call_once_if_possible()
+        return self._habits.network if self._habits else self.module
 
     @property
     def layout(self) -> Layout:
-        if self._layout is None and self.input_shape:
-            self.logits(torch.full(self.input_shape, 0.5, device=self.device))
+        if self._layout is None:
+            self._call_once_if_possible()
         if self._layout is None:
             raise DawaError("The outputs are unknown: give input_shape, or call logits first.")
         return self._layout
@@ -105,14 +151,24 @@ class Defense:
         return self.layout.has_dummies
 
     @property
-    def draws_random_numbers(self) -> bool:
-        """Whether any call so far has used a global random generator."""
-        return habits_of(self.module).draws_random_numbers
-
-    @property
     def weight_hash(self) -> str:
-        outsiders = habits_of(self.module).outsiders
-        return weight_hash(nn.ModuleList([self.module, *outsiders]) if outsiders else self.module)
+        network, habits = self.network, self._habits
+        is_known = habits and habits.named == named_by(self.module)
+        outsiders = habits.call.outsiders if habits and is_known else named_by(self.module)
+        return weight_hash(nn.ModuleList([network, *outsiders]) if outsiders else network)
+
+    def call(self, images: Tensor) -> SafeCall:
+        """The module as a function of images like these. Its habits are learnt only once."""
+        if self._habits is None or not self._habits.still_hold_for(self.module):
+            probe = images.detach() if len(images) else images.new_zeros(1, *images.shape[1:])
+            with computing(images.device):
+                given = self._layout if self.outputs_given else None
+                network, call = conformed(
+                    self.module, probe, fitting_widths(self.num_classes, given)
+                )
+                self._check_width(call.seeded("width")(probe[:1]).shape[1])
+            self._habits = _Habits(network, call, named_by(self.module))
+        return self._habits.call
 
     def logits(self, images: Tensor, stream: RandomStream | None = None) -> Tensor:
         """The model's own logits in float32. Differentiable if the images ask for it."""
@@ -121,12 +177,8 @@ class Defense:
         differentiable = batch.requires_grad and torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
             rows = batch if len(batch) else batch.new_zeros(1, *batch.shape[1:])
-            self._conform(rows)
-            call = SafeCall(self.module, stream or self._stream)
-            device = call.device or rows.device
-            with reproducible(device):
-                parts = Batcher(rows, device).map(lambda part: call(rows[part]), len(rows))
-            logits = torch.cat(parts)[: len(batch)]
+            call = replace(self.call(rows), stream=stream or self._stream)
+            logits = call.in_batches(rows)[: len(batch)]
         self._check_width(logits.shape[1])
         return logits if images.ndim == 4 else logits[0]
 
@@ -138,11 +190,11 @@ class Defense:
 
     def is_randomized(self, images: Tensor) -> bool:
         """Whether repeated calls on these images differ by more than rounding."""
-        if self._varies(working_copy(images[:_PROBE_IMAGES], images.device)):
-            return True
-        # It may draw only for some inputs.
-        rest = images[_PROBE_IMAGES:].detach()
-        return self.draws_random_numbers and len(rest) > 0 and self._varies(rest)
+        call = self.call(images)
+        with computing(call.device):
+            # One that draws may do so to no effect on some inputs.
+            parts = [images[:_PROBE_IMAGES], images[_PROBE_IMAGES:] if call.draws else images[:0]]
+            return any(call.varies(part) for part in parts if len(part))
 
     def checked(self, images: Any, labels: Any) -> tuple[Tensor, Tensor]:
         """The images as NCHW and the labels on their device, or an error that says what is off."""
@@ -150,20 +202,9 @@ class Defense:
         check_range(batch)
         return batch, as_labels(labels, len(batch), self.num_classes).to(batch.device)
 
-    def _conform(self, images: Tensor) -> None:
-        if not self._conforms:
-            with reproducible(images.device):
-                self.module, self._conforms = conformed(self.module, images), True
-
-    def _varies(self, images: Tensor) -> bool:
-        stream = RandomStream("randomized?")
-        first = self.logits(images, stream).nan_to_num(0, 0, 0)
-        rounding = 1e-5 * first.abs().amax(1, keepdim=True)
-        # A model that draws may change its answer only now and then.
-        repeats = (self.logits(images, stream) for _ in range(8 if stream.was_used else 1))
-        return any(
-            ((other.nan_to_num(0, 0, 0) - first).abs() > rounding).any() for other in repeats
-        )
+    def _call_once_if_possible(self) -> None:
+        if self._habits is None and self.input_shape:
+            self.call(torch.full((1, *self.input_shape), 0.5, device=self.device))
 
     def _check_width(self, width: int) -> None:
         if not self.outputs_given and (self._layout is None or self._layout.width != width):

@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
+from dawa_core.core.tensors import mean_of
+from dawa_core.core.verdict import Verdict
 from dawa_core.support.text import counted
+
+_IMAGES_TO_JUDGE_ACCURACY = 10
 
 TITLES = {
     "dummy-sink": "Conventional attacks end in the dummy sink",
@@ -28,10 +32,16 @@ class Finding:
     evidence: str
     action: str
     """What the audit did about it."""
+    is_bound: bool = False
+    """Because of it, the figure is only a bound."""
 
     @property
     def title(self) -> str:
         return TITLES[self.code]
+
+    def as_json(self) -> dict[str, str]:
+        names = ("code", "evidence", "action", "title")
+        return {name: getattr(self, name) for name in names}
 
 
 def audit_beaten(attacks: list[str], images: int) -> Finding:
@@ -41,3 +51,17 @@ def audit_beaten(attacks: list[str], images: int) -> Finding:
         "The worst case counts those breaks, so quote that. More than a few in a thousand mean "
         "that something misleads the audit.",
     )
+
+
+def findings_on_the_whole(verdict: Verdict, classes: int) -> list[Finding]:
+    """Those that need no more than the referee's verdict on all the images."""
+    findings, chance, accuracy = [], 1 / classes, mean_of(verdict.clean_accuracy)
+    if non_finite := int(verdict.non_finite.sum()):
+        evidence = f"The logits held some on {counted(non_finite, 'image')}."
+        action = "Counted them apart: neither robust nor broken."
+        findings.append(Finding("non-finite", evidence, action))
+    if len(verdict.state) >= _IMAGES_TO_JUDGE_ACCURACY and accuracy <= chance + 0.15 * (1 - chance):
+        evidence = f"It is {accuracy:.1%}, and guessing gives {chance:.1%}."
+        action = "Audited it as it is. Check the input normalisation and the order of the classes."
+        findings.append(Finding("low-clean-accuracy", evidence, action))
+    return findings

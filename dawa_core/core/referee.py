@@ -1,76 +1,105 @@
 """The referee. No attack grades itself: this re-runs the untouched model in float32."""
 
-from dataclasses import dataclass, fields
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dawa_core.core.calling import SafeCall
 from dawa_core.core.defense import Defense, require_defense
-from dawa_core.core.layout import REJECT, State, is_right, is_safe
-from dawa_core.core.tensors import as_batch, check_range, mean_of
+from dawa_core.core.layout import REJECT, Layout, State, is_right, is_safe
+from dawa_core.core.tensors import as_batch, check_range
 from dawa_core.core.threat import Threat
+from dawa_core.core.verdict import Verdict
 from dawa_core.support.batching import chunk_size
 from dawa_core.support.errors import DawaError
 from dawa_core.support.random_streams import RandomStream
 
 FRESH_DRAWS = 10
-BEYOND_LUCK = 0.75
-"""Two equal attacks' accuracies on an image differ by more in under one case in 2,000."""
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """One value for each image. On a randomized model, "right" means in over half the draws."""
+class Referee:
+    call: SafeCall
+    layout: Layout
+    draws: bool
+    """The model is known to be randomized, so each image gets fresh draws."""
 
-    linf: Tensor
-    distance: Tensor
-    """In the threat's own norm."""
-    in_budget: Tensor
-    """Within ε of the original, and in [0, 1]."""
-    claimed: Tensor
-    """Misclassified as handed in, whatever its distance."""
-    broken: Tensor
-    """Misclassified, and in budget."""
-    robust: Tensor
-    """Right when clean, and right or rejected when projected back into budget."""
-    accuracy: Tensor
-    """The share of fresh draws in which it is robust: 0 or 1 on a deterministic model."""
-    clean_accuracy: Tensor
-    clean_rejection: Tensor
-    """The share of draws in which the clean image is rejected."""
-    clean_prediction: Tensor
-    output: Tensor
-    """This and the rest describe the image once it is projected into budget."""
-    prediction: Tensor
-    """A class, or -1 if it is rejected."""
-    margin: Tensor
-    state: Tensor
+    def judge(
+        self,
+        threat: Threat,
+        originals: Tensor,
+        labels: Tensor,
+        attacked: Tensor,
+        seed: tuple[int, int],
+        clean_logits: Tensor | None = None,
+    ) -> Verdict:
+        """One chunk. `seed` is the run's and the chunk's, and `clean_logits` save a pass."""
+        originals, attacked = (x.to(originals.device, torch.float32) for x in (originals, attacked))
+        finite = torch.where(attacked.isfinite(), attacked, originals)
+        # Leaving [0, 1] a little is an attack's fault, and judged. Far outside is the wrong scale.
+        check_range(finite, "adversarial images", slack=0.5)
+        in_budget = threat.allows(attacked, originals)
+        projected = valid = finite.clamp_(0, 1)
+        if not in_budget.all():
+            projected = valid.where(in_budget.view(-1, 1, 1, 1), threat.project(valid, originals))
 
-    def __repr__(self) -> str:
-        counts = {
-            name: int(getattr(self, name).sum()) for name in ("in_budget", "broken", "robust")
+        has_drawn = False
+
+        def draw(images: Tensor, count: int) -> Tensor:
+            """Logits by draw and image. Each version of an image gets the same draws."""
+            nonlocal has_drawn
+            calls = [self.call.seeded("referee", *seed, number) for number in range(count)]
+            logits = torch.stack([call.in_batches(images) for call in calls])
+            has_drawn |= any(call.has_drawn for call in calls)
+            return logits
+
+        for count in [FRESH_DRAWS] if self.draws else [1, FRESH_DRAWS]:
+            is_known = count == 1 and clean_logits is not None
+            clean = clean_logits[None] if is_known else draw(originals, count)  # type: ignore[index]
+            logits = draw(projected, count)
+            as_handed_in = logits if projected is valid else draw(valid, count)
+            if not has_drawn:  # A model may draw only for some inputs, such as attacked ones.
+                break
+        claimed = (self._states(as_handed_in, labels) == State.BROKEN).float().mean(0) >= 0.5
+        return Verdict(
+            linf=Threat().distance(attacked, originals),
+            distance=threat.distance(attacked, originals),
+            in_budget=in_budget,
+            claimed=claimed,
+            broken=claimed & in_budget,
+            **self._over_the_draws(clean, logits, labels),
+        )
+
+    def _states(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return torch.stack([self.layout.state(each, labels) for each in logits])
+
+    def _over_the_draws(self, clean: Tensor, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        layout = self.layout
+        clean_states, states = self._states(clean, labels), self._states(logits, labels)
+        clean_right, safe = is_right(clean_states), is_safe(states)
+        accuracy = (clean_right & safe).float().mean(0)
+        non_finite = ((clean_states == State.NON_FINITE) | (states == State.NON_FINITE)).any(0)
+        margins = torch.stack([layout.margin(each, labels) for each in logits])
+
+        # The draw to show is the commonest answer among those that agree with the majority.
+        agrees = safe == (safe.float().mean(0) > 0.5)
+        outputs = logits.argmax(2)
+        shown = ((outputs[:, None] == outputs[None]).sum(0) * agrees).argmax(0, keepdim=True)
+        shown_logits = logits.take_along_dim(shown[..., None], 0)[0]
+        return {
+            "robust": (accuracy > 0.5) & ~non_finite,
+            "accuracy": accuracy * ~non_finite,
+            "clean_accuracy": clean_right.float().mean(0),
+            "clean_rejection": (clean_states == State.REJECTED).float().mean(0),
+            "clean_prediction": layout.predict(clean).cpu().mode(0).values.to(labels.device),
+            "output": shown_logits.argmax(1),
+            "prediction": layout.predict(shown_logits),
+            "margin": margins.mean(0),
+            "margin_error": margins.std(0, correction=0).nan_to_num(0) / len(margins) ** 0.5,
+            "state": states.gather(0, shown)[0].masked_fill(non_finite, int(State.NON_FINITE)),
         }
-        listed = ", ".join(f"{name} {count}" for name, count in counts.items())
-        return f"<Verdict: images {len(self.state)}, {listed}>"
-
-    @property
-    def clean_correct(self) -> Tensor:
-        return self.clean_accuracy > 0.5
-
-    @property
-    def non_finite(self) -> Tensor:
-        return self.state == State.NON_FINITE
-
-    @property
-    def robust_accuracy(self) -> float:
-        return mean_of(self.accuracy)
-
-    @property
-    def claimed_accuracy(self) -> float:
-        """What an evaluation that never checks the budget would report."""
-        return mean_of(~self.claimed)
 
 
 def verify(
@@ -101,17 +130,14 @@ def verify(
         adversarial = as_batch(adversarial, tuple(images.shape[1:]), "adversarial images")
         if len(adversarial) != len(images):
             raise DawaError(f"There are {len(images)} images but {len(adversarial)} adversarial.")
-        randomized, size, verdicts = defense.is_randomized(images), chunk_size(images), []
-        for start in range(0, max(len(images), 1), size):
+        referee = Referee(defense.call(images), defense.layout, defense.is_randomized(images))
+        verdict, size = Verdict.pending(len(images)).to(images.device), chunk_size(images)
+        for start in range(0, len(images), size):
             rows = slice(start, start + size)
-            judge = partial(_judge, defense, threat, images[rows], labels[rows], adversarial[rows])
-            seeds = [(seed, start, n) for n in range(FRESH_DRAWS)]
-            once = None if randomized else judge(seeds[:1])
-            # A model may draw random numbers only for some inputs, such as attacked ones.
-            verdicts.append(once if once and not defense.draws_random_numbers else judge(seeds))
-        return Verdict(
-            *(torch.cat([getattr(v, f.name) for v in verdicts]) for f in fields(Verdict))
-        )
+            verdict[rows] = referee.judge(
+                threat, images[rows], labels[rows], adversarial[rows], (seed, start)
+            )
+        return verdict
 
 
 def own_labels(defense: Defense, images: Tensor, seed: int = 0) -> Tensor:
@@ -119,61 +145,5 @@ def own_labels(defense: Defense, images: Tensor, seed: int = 0) -> Tensor:
     batch = as_batch(images)
     answers = verify(defense, batch, [0] * len(batch), batch, seed=seed).clean_prediction
     with torch.no_grad():
-        likeliest = defense.layout.fold(defense.logits(batch, RandomStream(seed))).argmax(1)
-    return likeliest.where(answers == REJECT, answers)
-
-
-def _judge(
-    defense: Defense,
-    threat: Threat,
-    originals: Tensor,
-    labels: Tensor,
-    handed_in: Tensor,
-    seeds: list[tuple[int, int, int]],
-) -> Verdict:
-    originals, handed_in = (x.to(originals.device, torch.float32) for x in (originals, handed_in))
-    finite = torch.where(handed_in.isfinite(), handed_in, originals)
-    # Leaving [0, 1] a little is an attack's fault, and judged. Far outside is the wrong scale.
-    check_range(finite, "adversarial images", slack=0.5)
-    in_budget, layout = threat.allows(handed_in, originals), defense.layout
-    projected = valid = finite.clamp_(0, 1)
-    if not in_budget.all():
-        projected = valid.where(in_budget.view(-1, 1, 1, 1), threat.project(valid, originals))
-
-    def draw(images: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits and states, by draw and image. Each version of an image gets the same draws."""
-        logits = torch.stack(
-            [defense.logits(images, RandomStream("referee", *seed)) for seed in seeds]
-        )
-        return logits, torch.stack([layout.state(each, labels) for each in logits])
-
-    clean_logits, clean_states = draw(originals)
-    logits, states = draw(projected)
-    claimed_states = states if projected is valid else draw(valid)[1]
-    claimed = (claimed_states == State.BROKEN).float().mean(0) >= 0.5
-    clean_right, safe = is_right(clean_states), is_safe(states)
-    accuracy = (clean_right & safe).float().mean(0)
-
-    # The draw to show is the commonest answer among those that agree with the majority.
-    agrees = safe == (safe.float().mean(0) > 0.5)
-    outputs = logits.argmax(2)
-    shown = ((outputs[:, None] == outputs[None]).sum(0) * agrees).argmax(0, keepdim=True)
-    shown_logits = logits.take_along_dim(shown[..., None], 0)[0]
-    non_finite = (clean_states == State.NON_FINITE).any(0) | (states == State.NON_FINITE).any(0)
-    margins = [layout.margin(each, labels) for each in logits]
-    return Verdict(
-        linf=Threat().distance(handed_in, originals),
-        distance=threat.distance(handed_in, originals),
-        in_budget=in_budget,
-        claimed=claimed,
-        broken=claimed & in_budget,
-        robust=(accuracy > 0.5) & ~non_finite,
-        accuracy=accuracy * ~non_finite,
-        clean_accuracy=clean_right.float().mean(0),
-        clean_rejection=(clean_states == State.REJECTED).float().mean(0),
-        clean_prediction=layout.predict(clean_logits).cpu().mode(0).values.to(labels.device),
-        output=shown_logits.argmax(1),
-        prediction=layout.predict(shown_logits),
-        margin=torch.stack(margins).mean(0),
-        state=states.gather(0, shown)[0].masked_fill(non_finite, int(State.NON_FINITE)),
-    )
+        logits = defense.logits(batch, RandomStream(seed))
+    return defense.layout.fold(logits).argmax(1).where(answers == REJECT, answers)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dawa_core.support.errors import DawaError
-from dawa_core.support.hashes import pixel_hash, seeded_generator
+from dawa_core.support.hashes import pixel_hashes, seeded_generator
 
 DEFAULT_EPS = {"Linf": 8 / 255, "L2": 0.5, "L1": 12.0}
 NORM_SYMBOLS = {"Linf": "L∞", "L2": "L2", "L1": "L1"}
@@ -104,8 +104,8 @@ class Threat:
     def random_start(self, originals: Tensor, seed: int, restart: int) -> Tensor:
         """Uniform in the ball. An image's start does not depend on its batch or its device."""
         noise = torch.empty(originals.shape, dtype=torch.float32, device="cpu")
-        for row, image in zip(noise, originals.cpu(), strict=True):
-            generator = seeded_generator("start", seed, pixel_hash(image), restart)
+        for row, name in zip(noise, pixel_hashes(originals), strict=True):
+            generator = seeded_generator("start", seed, name, restart)
             if self.norm == "Linf":
                 row.uniform_(-1, 1, generator=generator)
             else:

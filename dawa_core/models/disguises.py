@@ -105,10 +105,9 @@ def disguise(defense: Defense, name: str) -> Defense:
     require_defense(defense)
     if not isinstance(name, str) or name not in DISGUISES:
         raise DawaError(f"Unknown disguise {name!r}. Choose from {', '.join(DISGUISES)}.")
-    return Defense(
-        _Disguised(defense.module, DISGUISES[name].trick),
-        class_names=defense.class_names,
-        input_shape=defense.input_shape,
+    return Defense.around(
+        defense,
+        _Disguised(defense.network, DISGUISES[name].trick),
+        f"{defense.name} behind {name}",
         outputs=defense.layout if defense.outputs_given else None,
-        name=f"{defense.name} behind {name}",
     )

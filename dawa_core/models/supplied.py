@@ -9,6 +9,7 @@ from torch import nn
 from dawa_core.core.defense import Defense
 from dawa_core.core.layout import Layout
 from dawa_core.core.preprocessing import InputShape
+from dawa_core.core.published import Published
 from dawa_core.data.labels import numbered_classes
 from dawa_core.models.checkpoints.crops import resized, with_crop
 from dawa_core.models.checkpoints.layers import Normalize, ReverseChannels, StandardizeEach
@@ -41,6 +42,9 @@ class Supplied:
     channel_order: str = "rgb"
     surrogate: nn.Module | None = None
     smooth: nn.Module | None = None
+    inner: Defense | None = None
+    """A defense that it was built around, whose layout is still to be checked."""
+    published: Published | None = None
     takes: Collection[str] = AROUND_ANY_MODEL
     """Any other override is refused."""
 
@@ -78,7 +82,17 @@ def with_overrides(model: Supplied, overrides: Overrides, device: torch.device) 
         surrogate=None if model.surrogate is None else prepared(model.surrogate),
         smooth=None if model.smooth is None else prepared(model.smooth),
         name=model.name,
+        published=model.published,
     )
+    if model.inner and overrides.layout is None:
+        inner = model.inner.innermost
+        defense.inner = Defense(
+            prepared(inner.module),
+            class_names=inner.class_names,
+            input_shape=shape,
+            outputs=inner.layout if inner.outputs_given else None,
+            name=inner.name,
+        )
     # Fails here, and not in the middle of a run, if size or classes do not fit.
     defense.logits(torch.full(shape, 0.5, device=device), RandomStream("first call"))
     return defense

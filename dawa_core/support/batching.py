@@ -4,7 +4,8 @@ A batch's size is a power of two or, on a CPU, a multiple of eight. Kernel cache
 are kept for each size, and an attack would otherwise meet hundreds as its images drop out.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -18,7 +19,8 @@ _CIFAR_VALUES = 3 * 32 * 32
 # A CPU is fastest while a batch's activations stay in its cache; a GPU wants all it can get.
 _BATCH_IMAGES = {"cpu": 128, "mps": 256}
 _GPU_BATCH_IMAGES = 1024
-CHUNK_IMAGES = 512
+# A chunk's late stages make hundreds of calls on a few images, however large it is.
+_CHUNK_IMAGES = 1024
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 
 
@@ -31,9 +33,9 @@ def _scaled(count: int, images: Tensor, least: int) -> int:
     return _power_of_two_within(max(least, count * _CIFAR_VALUES // values))
 
 
-def chunk_size(images: Tensor, of_cifar_size: int = CHUNK_IMAGES) -> int:
-    """Images that are attacked together. It bounds a run's memory."""
-    return _scaled(of_cifar_size, images, least=32)
+def chunk_size(images: Tensor) -> int:
+    """Images that are attacked, refereed and stored together. It bounds a run's memory."""
+    return _scaled(_CHUNK_IMAGES, images, least=32)
 
 
 def drop_interval(device: torch.device) -> int:
@@ -60,18 +62,30 @@ class Batcher:
         grain = min(self._grain, self.size, 1 << (rest - 1).bit_length())
         return count + -rest % grain
 
-    def map(self, work: Callable[[slice], T], count: int) -> list[T]:
-        results, start = [], 0
+    def parts(self, count: int) -> Iterator[slice]:
+        """Work on each under `halving`. One that ran out of memory comes again, smaller."""
+        start = 0
         while start < count:
             rest = count - start
             size = min(self.size, rest - rest % self._grain or _power_of_two_within(rest))
-            try:
-                results.append(work(slice(start, start + size)))
+            yield slice(start, start + size)
+            if size <= self.size:
                 start += size
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                if size == 1:
-                    raise DawaError("Out of memory on one image. Try another device.") from error
-                self.size = size // 2
+
+    @contextmanager
+    def halving(self, part: slice) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            if part.stop - part.start == 1:
+                raise DawaError("Out of memory on one image. Try another device.") from error
+            self.size = (part.stop - part.start) // 2
+
+    def map(self, work: Callable[[slice], T], count: int) -> list[T]:
+        results = []
+        for part in self.parts(count):
+            with self.halving(part):
+                results.append(work(part))
         return results

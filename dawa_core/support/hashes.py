@@ -1,7 +1,9 @@
 """Names for weights and images that depend on their content alone."""
 
 import hashlib
+from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,10 +31,27 @@ def weight_hash(module: nn.Module) -> str:
 def pixel_hash(images: Tensor) -> str:
     """SHA-256 over 8-bit levels, so that `x / 255` and `x * (1 / 255)` are one image."""
     digest = hashlib.sha256()
+    for levels in _as_levels(images):
+        digest.update(levels.data)
+    return digest.hexdigest()
+
+
+def pixel_hashes(images: Tensor) -> list[str]:
+    """One for each image of a batch."""
+    return [hashlib.sha256(row.data).hexdigest() for part in _as_levels(images) for row in part]
+
+
+def in_hash_order(images: Tensor, labels: Tensor) -> Tensor:
+    """The images' places, in an order that depends on nothing but the images and their labels."""
+    keys = list(zip(pixel_hashes(images), labels.tolist(), strict=True))
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    return torch.tensor(order, dtype=torch.long, device="cpu")
+
+
+def _as_levels(images: Tensor) -> Iterator[np.ndarray]:
     for part in images.detach().split(max(1, _VALUES_AT_A_TIME // images.shape[1:].numel())):
         levels = part if part.dtype == torch.uint8 else (part.float() * 255).round().byte()
-        digest.update(levels.cpu().contiguous().flatten().numpy().data)
-    return digest.hexdigest()
+        yield levels.cpu().contiguous().numpy()
 
 
 def seeded_generator(*parts: object) -> torch.Generator:

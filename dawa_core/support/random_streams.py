@@ -2,16 +2,14 @@
 
 import random
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 
 from dawa_core.support.hashes import seeded_generator
-
-T = TypeVar("T")
 
 _GLOBAL_GENERATORS = threading.RLock()
 
@@ -40,22 +38,25 @@ class RandomStream:
                 self.was_used = self.was_used or _fingerprint(before) != _fingerprint(self._state)
                 _set_state(outside)
 
-    def run_unless_idle(self, work: Callable[[], T]) -> T:
-        """For work that has drawn nothing so far. It takes no lock unless it draws after all."""
+    def attempts(self, draws: bool) -> Iterator[AbstractContextManager[None]]:
+        """Do the work in each of these. What has never drawn is first tried with no lock."""
+        if draws or self.was_used:
+            yield self.active()
+            return
         before = _get_state()
-        result = work()
+        yield nullcontext()
         # While another thread's stream is active, the generators change for its own reasons.
-        idle = _fingerprint(before) == generators_now()
-        if idle or not _GLOBAL_GENERATORS.acquire(blocking=False):
-            return result
-        try:
+        if _fingerprint(before) != generators_now() and _GLOBAL_GENERATORS.acquire(blocking=False):
+            _GLOBAL_GENERATORS.release()
+            yield self._active_after_all(before)
+
+    @contextmanager
+    def _active_after_all(self, before: list[Any]) -> Iterator[None]:
+        with _GLOBAL_GENERATORS:
             with self.active():
-                result = work()
+                yield
             if self.was_used:
                 _set_state(before)
-            return result
-        finally:
-            _GLOBAL_GENERATORS.release()
 
     def _seed_globals(self) -> None:
         random.seed(self._seed)

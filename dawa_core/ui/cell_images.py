@@ -48,7 +48,7 @@ def _find_images(names: list[str], ref: DefenseRef) -> dict[str, Tensor]:
 
 
 def show_cell(score: Score) -> None:
-    planned, states = score.planned, score.outcomes["state"]
+    planned, states = score.planned, score.outcomes.verdict.state.tolist()
     offered = recorded.find_defense(planned)
     if offered is None:
         note(f"Load {planned.name} on the Defenses page to see its images.")
@@ -68,7 +68,7 @@ def show_cell(score: Score) -> None:
             "value": str(row),
             "image": png_url(found[planned.images[row]]),
             "caption": planned.class_names[planned.labels[row]],
-            "title": f"Image {row}, margin {score.outcomes['margin'][row]:+.2f}",
+            "title": f"Image {row}, margin {score.outcomes.verdict.margin[row]:+.2f}",
             "selected": False,
             "marks": [tone(states[row])],
         }

@@ -1,6 +1,5 @@
 """The Audit page on a data set. Its audit is a run in the background, like the Benchmark page's."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import streamlit as st
 
 from dawa_core.bench.comparison import check_same_images
-from dawa_core.bench.plan import CHUNK, image_names
+from dawa_core.bench.plan import PlannedDefense
 from dawa_core.core.threat import Threat
 from dawa_core.data.datasets import Dataset, load_dataset
 from dawa_core.support.errors import DawaError
@@ -16,7 +15,6 @@ from dawa_core.ui import catalogue, controls, run_controls, runs, samples, view
 from dawa_core.ui.components import clickable, note
 from dawa_core.ui.guard import is_shared
 from dawa_core.ui.page_run import PageRun
-from dawa_core.ui.recorded import weights_of
 from dawa_core.ui.run_settings import RunSettings, shared_overrides
 from dawa_core.views.audit.data_set import report
 from dawa_core.views.audit.data_set.figures import curve_figure
@@ -26,7 +24,6 @@ from dawa_core.views.subjects import DefenseRef
 from dawa_core.views.templating import render
 
 _DOWNLOADS = {report.PAGE: "HTML report", report.JSON: "JSON"}
-_UPDATES, _LEAST_CHUNK = 5, 20
 
 
 @dataclass(frozen=True)
@@ -53,8 +50,6 @@ class _Request:
             overrides=shared_overrides(refs),
             disguise=refs[0].disguise or None,
             level=self.level,
-            # Small chunks let the figure fill in, and large ones are faster.
-            chunk=min(max(math.ceil(self.limit / _UPDATES), _LEAST_CHUNK), CHUNK),
             full=True,
         )
 
@@ -76,10 +71,19 @@ class _Request:
         """A model or a data set from the command line may have changed since the run."""
         if not run.folder.exists:
             return True
-        return [(e.weight_hash, e.images, e.labels) for e in run.folder.plan().defenses] == [
-            (weights_of(ref), image_names(data), data.labels.tolist())
-            for ref, data in zip(self.defenses.values(), self.images(), strict=True)
-        ]
+        stored = run.folder.plan().defenses
+        now = [_planned(ref, self.data, self.limit) for ref in self.defenses.values()]
+        if not run.is_from_an_earlier_server:  # Use here may have left traces in the model.
+            now = [replace(each, fingerprint=None) for each in now]
+        return all(
+            then.images_hash == each.images_hash and not then.change_in(each)
+            for then, each in zip(stored, now, strict=True)
+        )
+
+
+@lru_cache(maxsize=4)
+def _planned(ref: DefenseRef, source: str, limit: int) -> PlannedDefense:
+    return PlannedDefense.of(ref.name, ref.open(), _images(ref, source, limit))
 
 
 @lru_cache(maxsize=4)

@@ -28,6 +28,7 @@ NAME_FORMAT = "%Y-%m-%d %H.%M.%S"
 _LAUNCH, _STOPPED, _LOG = "launch.json", "stopped.json", "log.txt"
 _SECONDS_TO_STOP = 20
 
+_SERVER_STARTED = time.time()
 _processes: dict[Path, subprocess.Popen[bytes]] = {}
 
 
@@ -78,6 +79,10 @@ class PageRun:
         return None
 
     @property
+    def is_from_an_earlier_server(self) -> bool:
+        return (self.path / _LAUNCH).stat().st_mtime < _SERVER_STARTED
+
+    @property
     def lost_files(self) -> list[str]:
         """The names of the models and data sets that it needs, and that have been removed."""
         settings = self.settings
@@ -116,13 +121,7 @@ class PageRun:
         )
 
     def share_done(self) -> float:
-        if self.folder.is_complete:
-            return 1.0  # st.progress would read a whole 1 as 1%.
-        try:
-            plan = self.folder.plan()
-        except DawaError:  # It has not got that far, or its plan is damaged.
-            return 0
-        return 1 - len(self.folder.missing(plan)) / len(plan.units())
+        return self.folder.share_done
 
     def launch(self) -> None:
         (self.path / _STOPPED).unlink(missing_ok=True)

@@ -159,7 +159,7 @@ def status(run: PageRun) -> None:
     # Always one element, so that what follows keeps its place.
     with st.container(key="status-run"):
         if run.is_running:
-            _watch(run, run.share_done())
+            _watch(run, run.folder.stored_so_far)
         elif not run.folder.is_complete:
             _stopped(run)
 
@@ -191,10 +191,10 @@ def _why_stopped(run: PageRun) -> str:
 
 
 @st.fragment(run_every=1)
-def _watch(run: PageRun, drawn_at: float) -> None:
-    if not run.is_running or run.share_done() != drawn_at:
+def _watch(run: PageRun, drawn_with: int) -> None:
+    if not run.is_running or run.folder.stored_so_far != drawn_with:
         st.rerun()
     with st.container(horizontal=True, vertical_alignment="center"):
-        stopping = run.stop.cancelled
-        st.progress(drawn_at, "Stopping…" if stopping else f"Running: {drawn_at:.0%} done")
+        stopping, done = run.stop.cancelled, run.share_done()
+        st.progress(done, "Stopping…" if stopping else f"Running: {done:.0%} done")
         st.button("Cancel", on_click=run.cancel, disabled=stopping)

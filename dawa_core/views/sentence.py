@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dawa_core.core.defense import Defense
 from dawa_core.core.layout import REJECT, Layout, State
-from dawa_core.core.referee import Verdict
+from dawa_core.core.verdict import Verdict
 
 STATE_WORDS = {
     State.TRUE: "true class",

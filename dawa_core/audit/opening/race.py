@@ -15,14 +15,13 @@ from dawa_core.audit.opening.survey import Survey
 from dawa_core.audit.opening.view import Core, Merge, View
 from dawa_core.audit.walks import Walk, falling_margin, far, shortened, walk
 from dawa_core.backends.model import Answer, Model, TorchModel
-from dawa_core.backends.placement import place
+from dawa_core.backends.prepared import Network, Prepared
 from dawa_core.backends.wrappers import with_surrogate
-from dawa_core.core.calling import Forward, SafeCall
-from dawa_core.core.defense import Defense
+from dawa_core.core.calling import Forward
 from dawa_core.core.goal import Goal
 from dawa_core.core.layout import Layout
 from dawa_core.core.threat import Threat
-from dawa_core.support.errors import DawaError
+from dawa_core.support.errors import ModelError
 
 _FEWEST_ROWS, _MOST_ROWS, _IMAGES_FOR_A_ROW = 4, 16, 12
 _FIRST_BUDGET = 2 / 255
@@ -61,15 +60,18 @@ class _Runner:
 
     race: "Race"
     view: View | None
-    call: SafeCall
-    layout: Layout
-    surrogate: SafeCall | None = None
+    network: Network
+    surrogate: Network | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return self.network.layout
 
     def model(self) -> Model:
-        forward: Forward = self.call.seeded("race")
+        forward: Forward = self.network.plain.seeded("race")
         if self.surrogate:
-            forward = with_surrogate(forward, self.surrogate.seeded("race"))
-        return TorchModel(forward, self.layout, self.race.job.tuner.batcher)
+            forward = with_surrogate(forward, self.surrogate.plain.seeded("race"))
+        return TorchModel(forward, self.layout, self.race.model.batcher)
 
     def ask(self, images: Tensor, labels: Tensor) -> Answer:
         return self.model().ask(images, Goal.of(self.layout, labels), falling_margin)
@@ -80,7 +82,7 @@ class _Runner:
 
     @cached_property
     def walked(self) -> Walk:
-        real, batch = self.race.job.one_draw(0), self.race.batch
+        real, batch = self.race.model.one_draw(0), self.race.batch
         return shortened(walk(self.model(), real, Threat(), batch, _FIRST_BUDGET, 0), real, batch)
 
     @cached_property
@@ -92,7 +94,7 @@ class _Runner:
     def works(self) -> bool:
         try:
             gradient = self.first_look.gradient
-        except DawaError:  # As when the model overwrites what an earlier call's gradient needs.
+        except ModelError:  # As when the model overwrites what an earlier call's gradient needs.
             return False
         return gradient is not None and bool(gradient.nan_to_num(0).any())
 
@@ -105,25 +107,28 @@ class _Runner:
 
 
 class Race:
-    """`own` is the job's defense as attacks would take it, or None if it has no gradient."""
+    """`own` is the model as attacks would take it, or None if it has no gradient."""
 
-    def __init__(self, job: Job, own: Defense | None) -> None:
-        self.job, count = job, len(job.images)
+    def __init__(self, job: Job, rows: Tensor, own: Prepared | None) -> None:
+        """It is run on the first few of those images."""
+        self.model, count = job.model, len(rows)
         size = min(_MOST_ROWS, max(_FEWEST_ROWS, count // _IMAGES_FOR_A_ROW, min(count, 8)))
-        batch = job.batch(torch.arange(size, device=job.images.device) % count)
+        batch = job.batch(rows[torch.arange(size, device=rows.device) % count])
         # Its own answers stand in for the labels, so that every image has a boundary to reach.
         layout = job.defense.layout
-        logits = job.one_draw(0).ask(batch.originals, Goal.of(layout, batch.labels)).logits
+        logits = self.model.one_draw(0).ask(batch.originals, Goal.of(layout, batch.labels)).logits
         self.batch = batch._replace(labels=layout.fold(logits.nan_to_num()).argmax(1))
-        self.own = None if own is None else _Runner(self, None, *self._own_calls(own))
+        self.own = None
+        if own is not None:
+            self.own = _Runner(self, None, own.smooth or own.real, own.surrogate)
 
     def run(self) -> Opening:
-        image, layout = self.batch.originals[:1], self.job.defense.layout
+        image, layout = self.batch.originals[:1], self.model.real.layout
         # The survey must tell its images apart, even if the job has only one.
         probe = torch.cat([image, 1 - image.flip(2), image.roll(image.shape[3] // 2, 3) / 2])
         views: list[_Runner] = []
-        with suppress(Exception):  # Anybody's model may do what cannot be watched, in any way.
-            survey = Survey(self.job.tuner.untuned, layout, probe)
+        with suppress(ModelError):  # Anybody's model may do what cannot be watched.
+            survey = self._survey(layout, probe)
             views = list(self._views(survey))
         if not views:
             return Opening()
@@ -134,6 +139,12 @@ class Race:
         detour = self.own.distance / best.distance if self.own and best.view else 1
         anatomy = describe(survey.shadow, core, layout.width)
         return Opening(anatomy, best.view, [each.view for each in second], not faithful, detour)
+
+    def _survey(self, layout: Layout, probe: Tensor) -> Survey:
+        """On as many of the images as fit into memory. With none, that is an error."""
+        with self.model.batcher.halving(slice(0, len(probe))):
+            return Survey(self.model.real.plain, layout, probe)
+        return self._survey(layout, probe[:-1])
 
     def _rank(self, views: list[_Runner], faithful: bool) -> tuple[_Runner, list[_Runner]]:
         """The best, and any that may be better. The simplest wins unless it is beaten."""
@@ -185,23 +196,9 @@ class Race:
                 yield from distinct.values()
 
     def _runner(self, core: Core, merge: Merge, passage: Passage) -> _Runner:
-        defense, placed = self.job.defense, self.job.tuner.untuned
-        view, here = (
-            View(module, defense.layout, core, merge, passage)
-            for module in (defense.module, placed.module)
-        )
-        call = SafeCall(here, device=placed.device)
-        call.habits = placed.habits
-        return _Runner(self, view, call, view.layout)
-
-    def _own_calls(self, own: Defense) -> tuple[SafeCall, Layout, SafeCall | None]:
-        def placed(module: nn.Module) -> SafeCall:
-            return place(SafeCall(module), self.job.tuner.probe, self.job.device)
-
-        aimed_at = own.module if own.smooth is None else own.smooth
-        call = self.job.tuner.untuned if aimed_at is self.job.defense.module else placed(aimed_at)
-        surrogate = None if own.surrogate is None else placed(own.surrogate)
-        return call, own.layout if own.smooth is None else self.job.layout_of(aimed_at), surrogate
+        real = self.model.real
+        view = View(real.plain.module, real.layout, core, merge, passage)
+        return _Runner(self, view, real.inside(view.of, view.layout))
 
 
 def _merges(core: Core, survey: Survey) -> Iterator[Merge]:

@@ -153,7 +153,7 @@ class Shadow(TorchFunctionMode):
         first = inputs[0]
         if operation.in_place and not self.mark_of(first) and first.is_floating_point():
             self._marks[first] = Mark(first.detach().clone())
-        twins = _with_ramps(func, operation, *map_tensors(self._twin, (args, kwargs)))
+        twins = with_ramps(func, operation, *map_tensors(self._twin, (args, kwargs)))
         if operation.in_place or twins is self._twin(first):
             twins, result = self._twin(first), first
         else:
@@ -264,7 +264,7 @@ class Shadow(TorchFunctionMode):
                 self._marks[result] = replace(source, twin=fit.bridge(result), readout=None)
 
 
-def _with_ramps(func: Any, operation: Operation, args: Any, kwargs: Any) -> Any:
+def with_ramps(func: Any, operation: Operation, args: Any, kwargs: Any) -> Any:
     """The operation's result. On the way back, rounding and its kin are the ramp under them."""
     floored = operation.name in operations.FLOORED_DIVISIONS or kwargs.get("rounding_mode")
     if not (floored or operation.name in operations.STAIRS):

@@ -31,8 +31,6 @@ class Survey:
     probe: Tensor
 
     def __post_init__(self) -> None:
-        if not self.model.habits.device:  # A first call runs the model twice.
-            self.model.seeded("survey")(self.probe)
         with RandomStream("survey").active():
             self.shadow, self.answer = watch(self.model, self.probe)
 

@@ -84,6 +84,15 @@ class View(nn.Module):
         self.layout = Layout(core.layout.outputs * repeats)
         self.training = False
 
+    @property
+    def way(self) -> tuple[Core, Merge, Passage]:
+        """Equal for two views that give the same gradient."""
+        return self.core, self.merge, self.passage
+
+    def of(self, module: nn.Module) -> "View":
+        """The same view of another copy of the model."""
+        return View(module, self.outer, *self.way)
+
     def forward(self, images: Tensor) -> Tensor:
         return self.with_answer(images)[0]
 

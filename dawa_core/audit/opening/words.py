@@ -1,8 +1,5 @@
 """What the audit says of a model that it opened."""
 
-from torch import Tensor
-
-from dawa_core.attacks.results import AttackResult
 from dawa_core.audit.opening.race import Opening
 from dawa_core.audit.opening.shadow import Passage
 from dawa_core.audit.opening.view import Merge
@@ -29,7 +26,7 @@ def opening_finding(opening: Opening, no_gradient: str | None) -> Finding:
         if suspect
     ]
     place = " and ".join(parts) or "the backward pass, or between the network's layers"
-    calls = f", which sees each image {anatomy.calls} times" * (anatomy.calls > 1)
+    calls = f", which sees each image {anatomy.calls} times" if anatomy.calls > 1 else ""
     several = anatomy.cores > 1 or anatomy.calls > 1
     bridged = view.passage is not Passage.FOLLOW or (no_gradient and anatomy.before)
     action = (
@@ -52,23 +49,3 @@ def opening_finding(opening: Opening, no_gradient: str | None) -> Finding:
     if anatomy.core_outputs != anatomy.outputs:
         evidence += f" It has {anatomy.core_outputs} outputs, and the model {anatomy.outputs}."
     return Finding("post-processing", evidence, action)
-
-
-def what_opening_gained(audit: AttackResult, sample: tuple[Tensor, int] | None) -> str:
-    """`sample` is some images' places, and how many PGD left standing, if it could run."""
-    if sample is None:
-        if len(audit.robust) == 1:
-            return "A gradient attack cannot move, and would call the image safe."
-        return (
-            "A gradient attack cannot move, and would report the clean accuracy, "
-            f"{audit.clean_accuracy:.1%}. The audit got {audit.robust_accuracy:.1%}."
-        )
-    positions, standing = sample
-    left = int(audit.robust.cpu()[positions].sum())
-    if len(positions) == 1:
-        pgd, own = ("left it standing" if count else "broke it" for count in (standing, left))
-        return f"A short PGD on the model as it is {pgd}, and the audit {own}."
-    return (
-        f"Of {len(positions)} images, a short PGD on the model as it is "
-        f"left {standing} standing, and the audit {left}."
-    )

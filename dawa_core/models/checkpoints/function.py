@@ -34,6 +34,8 @@ def from_function(source: str) -> Supplied:
         shape=built.input_shape,
         surrogate=built.surrogate,
         smooth=built.smooth,
+        inner=built.inner,
+        published=built.published,
     )
 
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from dawa_core.core.defense import Defense, require_defense
 from dawa_core.support.errors import DawaError
 
-Score = Callable[[Tensor, Tensor], Tensor]
+Suspicion = Callable[[Tensor, Tensor], Tensor]
 """From a batch's images and logits to one number for each image."""
 
 
 class WithDetector(nn.Module):
     """The classifier's logits, then one that is the largest just when the score is too high."""
 
-    def __init__(self, classifier: nn.Module, score: Score, threshold: float) -> None:
+    def __init__(self, classifier: nn.Module, score: Suspicion, threshold: float) -> None:
         super().__init__()
         self.classifier, self.score = classifier, score
         self.threshold = threshold
@@ -44,7 +44,7 @@ class WithDetector(nn.Module):
         return torch.cat([logits, reject + swallowed * nudge], 1)
 
 
-def add_detector(defense: Defense, score: Score, threshold: float) -> Defense:
+def add_detector(defense: Defense, score: Suspicion, threshold: float) -> Defense:
     """The defense, rejecting each image whose `score(images, logits)` is above `threshold`.
 
     Attacks follow the score's gradient, so write it in torch operations or as a module.
@@ -58,12 +58,11 @@ def add_detector(defense: Defense, score: Score, threshold: float) -> Defense:
     def guarded(module: nn.Module) -> nn.Module:
         return WithDetector(module, score, float(threshold))
 
-    return Defense(
-        guarded(defense.module),
-        class_names=defense.class_names,
-        input_shape=defense.input_shape,
-        surrogate=None if defense.surrogate is None else guarded(defense.surrogate),
+    return Defense.around(
+        defense,
+        guarded(defense.network),
+        f"{defense.name} with a detector",
         outputs=[*defense.layout.outputs, None],
+        surrogate=None if defense.surrogate is None else guarded(defense.surrogate),
         smooth=None if defense.smooth is None else guarded(defense.smooth),
-        name=f"{defense.name} with a detector",
     )

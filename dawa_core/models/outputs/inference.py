@@ -18,7 +18,6 @@ from dawa_core.models.outputs.table import LEAST_IMAGES, Row, weigh
 from dawa_core.support.batching import chunk_size
 from dawa_core.support.errors import DawaError
 from dawa_core.support.hashes import seeded_generator
-from dawa_core.support.random_streams import RandomStream
 
 _IMAGES_PER_CLASS = 20
 _USUAL_IMAGES = 200
@@ -125,4 +124,4 @@ def shift_in_words(row: Row) -> str:
 
 def _count_outputs(module: nn.Module, image: Tensor) -> int:
     with torch.inference_mode(False), torch.no_grad():
-        return SafeCall(module, RandomStream("outputs"))(image).shape[1]
+        return SafeCall.of(module, image).seeded("outputs")(image).shape[1]

@@ -15,8 +15,9 @@ from dawa_core.attacks.results import AttackResult
 from dawa_core.attacks.steps import Step
 from dawa_core.attacks.trace import Trace, trace_attack
 from dawa_core.core.layout import State
-from dawa_core.core.referee import Verdict, verify
+from dawa_core.core.referee import verify
 from dawa_core.core.threat import Threat
+from dawa_core.core.verdict import Verdict
 from dawa_core.support.errors import DawaError
 from dawa_core.support.text import finite_json
 from dawa_core.views import style
@@ -73,7 +74,7 @@ class Frames:
         self.words = Vocabulary.of(source.job.defense)
         self.narrator = Narrator(
             *(self.attack.title or "The attack", self.words, self.label, self.target),
-            *(self.threat, source.job.randomized),
+            *(self.threat, source.job.model.randomized),
         )
         self._coming: Iterator[Step] = source
         self.frames: list[dict[str, Any]] = []

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from dawa_core.attacks.results import AttackResult
 from dawa_core.attacks.steps import Step
 from dawa_core.core.layout import Layout, State
-from dawa_core.core.referee import Verdict
 from dawa_core.core.threat import NORM_SYMBOLS, Threat
+from dawa_core.core.verdict import Verdict
 from dawa_core.support.text import counted
 from dawa_core.views.sentence import NOT_A_PROOF, Sentence, Vocabulary, capitalized
 

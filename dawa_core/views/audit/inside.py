@@ -44,12 +44,13 @@ def look_inside(
     progress(0, "Looking inside")
     job = Job.of(ref.open(), sample.image, sample.label)
     with job.computing():
-        profiles = _profiles(job, threat, seed) if inspect(job).opening.view else None
+        inspection = inspect(job, job.order)
+        profiles = _profiles(job, inspection.job, threat, seed) if inspection.opening.view else None
     yield profiles
 
 
-def _profiles(job: Job, threat: Threat, seed: int) -> Profiles:
-    opened, batch = inspect(job).adapt(job), job.batch()
+def _profiles(job: Job, opened: Job, threat: Threat, seed: int) -> Profiles:
+    batch = job.batch()
     attack = Dawa(threat=threat, seed=seed, steps=_STEPS, eot=1, early_stop=False)
     change = attack.search(opened, batch, no_progress).images - batch.originals
     shares = torch.linspace(0, 1, _POINTS, device=change.device).view(-1, 1, 1, 1)
@@ -63,8 +64,8 @@ def _profiles(job: Job, threat: Threat, seed: int) -> Profiles:
             promised = -float((falling.nan_to_num(0, 0, 0) * change).sum())
         return Profile(model.ask(way, goal).margin.tolist(), promised)
 
-    outside = profile(job.one_draw(seed), not job.no_gradient)
-    return Profiles(outside, profile(opened.guide(seed, eot=1), True))
+    outside = profile(job.model.one_draw(seed), not job.model.no_gradient)
+    return Profiles(outside, profile(opened.model.guide(seed, eot=1), True))
 
 
 def profile_panels(profiles: Profiles) -> dict[str, Panel]:

@@ -24,7 +24,8 @@ from dawa_core.views.templating import render
 
 FORMAT_VERSION = 1
 
-Overrides = Mapping[str, str | None]
+Options = Mapping[str, str | None]
+"""Of the command, beyond those that the audit itself knows."""
 
 
 def eps_argument(threat: Threat) -> str:
@@ -33,7 +34,7 @@ def eps_argument(threat: Threat) -> str:
     return short if Threat.of(short, threat.norm) == threat else repr(threat.eps)
 
 
-def command_for(audit: ImageAudit, image_name: str, overrides: Overrides) -> str:
+def command_for(audit: ImageAudit, image_name: str, overrides: Options) -> str:
     provenance, settings = audit.report.provenance, audit.report.provenance.settings
     options = {
         "defense": provenance.defense,
@@ -44,10 +45,12 @@ def command_for(audit: ImageAudit, image_name: str, overrides: Overrides) -> str
     }
     words = [f"{flag(name)}={value}" for name, value in options.items() if value is not None]
     image = f"./{image_name}" if image_name.startswith("-") else image_name
-    return shlex.join(["dawa", "audit", image, *words, *["--full"] * bool(audit.smallest_eps)])
+    if audit.smallest_eps:
+        words.append("--full")
+    return shlex.join(["dawa", "audit", image, *words])
 
 
-def audit_json(audit: ImageAudit, image_name: str, overrides: Overrides) -> dict[str, Any]:
+def audit_json(audit: ImageAudit, image_name: str, overrides: Options) -> dict[str, Any]:
     verdict, name = audit.worst.verdict, vocabulary(audit).name
     rows = [
         vars(row)
@@ -75,7 +78,7 @@ def audit_json(audit: ImageAudit, image_name: str, overrides: Overrides) -> dict
         "black_box_bound": audit.report.black_box_bound,
         "png": audit.exported is not None,
         "summary": " ".join([verdict_of(audit).plain, *remarks(audit)]),
-        "findings": [{**vars(f), "title": f.title} for f in audit.report.findings],
+        "findings": [f.as_json() for f in audit.report.findings],
         "attacks": rows,
         "not_run": list(audit.pending),
         "stages": [vars(stage) for stage in audit.report.stages],
@@ -98,7 +101,7 @@ def audit_values(audit: ImageAudit) -> dict[str, Any]:
     }
 
 
-def audit_files(audit: ImageAudit, image_name: str, overrides: Overrides) -> dict[str, bytes]:
+def audit_files(audit: ImageAudit, image_name: str, overrides: Options) -> dict[str, bytes]:
     record = audit_json(audit, image_name, overrides)
     files = {
         "report.html": render("report.html", record=record, **audit_values(audit)).encode(),

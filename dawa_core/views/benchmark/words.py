@@ -17,14 +17,15 @@ ENDINGS["clean"] = "not right when clean"
 
 def ending(score: Score, row: int) -> str:
     """A key of `ENDINGS`."""
-    if score.outcomes["clean_accuracy"][row] <= 0.5:
+    if not score.outcomes.verdict.clean_correct[row]:
         return "clean"
-    return State(score.outcomes["state"][row]).name.lower()
+    return State(int(score.outcomes.verdict.state[row])).name.lower()
 
 
 def recorded_outcome(score: Score, row: int, changed: Sequence[str] = ()) -> Sentence:
     """`changed` names the settings in which the page's live run is not the benchmark's."""
-    state, prediction = State(score.outcomes["state"][row]), score.outcomes["prediction"][row]
+    verdict = score.outcomes.verdict
+    state, prediction = State(int(verdict.state[row])), int(verdict.prediction[row])
     if ending(score, row) == "clean":
         said = "this image was not right even when clean"
     elif state == State.BROKEN:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from dawa_core.attacks.results import Progress
-from dawa_core.core.referee import Verdict, own_labels, verify
+from dawa_core.core.referee import own_labels, verify
 from dawa_core.core.threat import Threat
+from dawa_core.core.verdict import Verdict
 from dawa_core.data.array_files import ARRAY_SUFFIXES
 from dawa_core.data.datasets import list_dataset
 from dawa_core.data.images import image_size, read_image

@@ -17,8 +17,9 @@ from dawa_core.attacks.results import Progress
 from dawa_core.core.defense import Defense
 from dawa_core.core.goal import Goal
 from dawa_core.core.layout import Layout
-from dawa_core.core.referee import Verdict, verify
+from dawa_core.core.referee import verify
 from dawa_core.core.threat import Threat
+from dawa_core.core.verdict import Verdict
 from dawa_core.views.subjects import DefenseRef, Sample, stacked
 
 STEPS_PER_ROUND = 5
@@ -54,12 +55,21 @@ def restart_both_ways(
     """No round stops early, as in the published attack."""
     job = Job.of(defense, originals, labels)
     with job.computing():
-        model, (clean, truth, everything) = job.guide(seed, _EOT), job.batch()
+        model, (clean, truth, everything) = job.model.guide(seed, _EOT), job.batch()
         goal = Goal.of(model.layout, truth)
 
         def one_round(centre: Tensor, number: int) -> Ascent:
-            loop = model, threat, centre, threat.random_start(centre, seed, number), goal
-            return Ascent(*loop, _folded_pgd, STEPS_PER_ROUND, early_stop=False)
+            return Ascent(
+                model,
+                threat,
+                originals=centre,
+                start=threat.random_start(centre, seed, number),
+                goal=goal,
+                loss=_folded_pgd,
+                steps=STEPS_PER_ROUND,
+                early_stop=False,
+                drops=False,
+            )
 
         def refereed(images: Tensor) -> Restart:
             images = images.to(originals.device, copy=True).contiguous()

@@ -5,9 +5,9 @@ import math
 from torch import Tensor
 
 from dawa_core.core.layout import REJECT, State
-from dawa_core.core.referee import Verdict
 from dawa_core.core.tensors import mean_of
 from dawa_core.core.threat import NORM_SYMBOLS, Threat
+from dawa_core.core.verdict import Verdict
 from dawa_core.support.text import counted
 from dawa_core.views.budget.study import Demonstration
 from dawa_core.views.sentence import Sentence, price_of_rejection

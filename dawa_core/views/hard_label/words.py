@@ -2,7 +2,6 @@
 
 from dawa_core.attacks.registry import ATTACKS
 from dawa_core.core.layout import State
-from dawa_core.core.referee import BEYOND_LUCK
 from dawa_core.support.text import counted
 from dawa_core.views.hard_label.study import Contest, Descent, Probe
 from dawa_core.views.sentence import NOT_A_PROOF, Sentence, Vocabulary, price_of_rejection
@@ -37,7 +36,7 @@ def contest_verdict(contest: Contest, probe: Probe) -> Sentence:
     )
     model = "Behind its disguise, this model" if probe.defense.disguise else "This model"
     # On a randomized model, the referee's draws alone can part two equal attacks.
-    if left < standing and (best.accuracy - contest.rays.accuracy > BEYOND_LUCK).any():
+    if left < standing and contest.rays.verdict.breaks(best.verdict).any():
         why = " An attack that knows less should never do better: the gradients mislead."
         return Sentence(State.BROKEN, f"{model} is falsely robust.", detail + why)
     if not standing:

@@ -177,7 +177,7 @@ def compare(duel: Duel, sample: Sample, progress: Progress) -> Iterator[Comparis
         trace = _begin(duel, sample, attack, progress=watch)
         attempts.append(_follow(trace, ATTACKS[attack].title, watch))
     progress(1, "Drawing the decision map")
-    words, randomized = Vocabulary.of(duel.defense.open()), trace.job.randomized
+    words, randomized = Vocabulary.of(duel.defense.open()), trace.job.model.randomized
     plane = map_plane(trace, [_furthest(attempt, sample.image) for attempt in attempts])
     yield Comparison(sample, words, duel.threat, trace.clean, attempts, plane, randomized)
 
@@ -214,12 +214,12 @@ def _alignment(trace: Trace, steps: list[Step]) -> list[float | None]:
         for n, (here, there) in enumerate(pairwise(steps))
         if there.iteration == here.iteration + 1 and there.stage == here.stage
     ]
-    job, size = trace.job, chunk_size(trace.job.images)
+    job, size = trace.job, chunk_size(trace.job.data.pixels)
     for part in (moves[start : start + size] for start in range(0, len(moves), size)):
         here, there = (torch.stack([steps[n + ahead].image for n in part]) for ahead in (0, 1))
         with job.computing():
-            model = job.guide(trace.attack.seed)
-            goal = Goal.of(model.layout, job.labels.to(job.device).expand(len(part)))
+            model = job.model.guide(trace.attack.seed)
+            goal = Goal.of(model.layout, job.data.labels.to(job.device).expand(len(part)))
             gradient = model.ask(here.to(job.device), goal, _lower_margin).gradient
         assert gradient is not None
         found = F.cosine_similarity((there - here).flatten(1), gradient.cpu().flatten(1), eps=1e-20)

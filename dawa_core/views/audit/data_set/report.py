@@ -9,14 +9,14 @@ from typing import Any
 from markupsafe import Markup
 from torch import Tensor
 
-from dawa_core.bench.plan import CHUNK, Plan
+from dawa_core.bench.plan import Plan, PlannedDefense
 from dawa_core.data.datasets import Dataset
 from dawa_core.models.checkpoints.options import flag
 from dawa_core.support.errors import DawaError
 from dawa_core.support.files import write_atomically
 from dawa_core.views.audit.data_set import words
 from dawa_core.views.audit.data_set.figures import curve_svg
-from dawa_core.views.audit.data_set.record import FORMAT_VERSION, KIND
+from dawa_core.views.audit.data_set.record import KIND
 from dawa_core.views.audit.data_set.words import Record, audits_in
 from dawa_core.views.audit.report import eps_argument
 from dawa_core.views.templating import png_url, render
@@ -34,19 +34,23 @@ def command_for(plan: Plan, sources: Iterable[tuple[str, object]]) -> str:
         "norm": threat.norm,
         "seed": plan.seed,
         "level": plan.level,
-        **({} if plan.chunk == CHUNK else {"chunk": plan.chunk}),
     }
+    if plan.chunk:
+        settings["chunk"] = plan.chunk
     options = [f"{flag(name)}={value}" for name, value in [*sources, *settings.items()]]
-    return shlex.join(["dawa", "audit", *options, *["--quick"] * (not plan.full)])
+    if not plan.full:
+        options.append("--quick")
+    return shlex.join(["dawa", "audit", *options])
 
 
 def call_for(plan: Plan) -> str:
     """What `command_for` is to the command line, for the library."""
     threat = plan.cells[0].threat
-    return (
+    call = (
         f"dawa.run_audit(defense, images, labels, eps={eps_argument(threat)!r}, seed={plan.seed}, "
-        f"norm={threat.norm!r}, level={plan.level!r})" + ".save('audit')" * plan.full
+        f"norm={threat.norm!r}, level={plan.level!r})"
     )
+    return f"{call}.save('audit')" if plan.full else call
 
 
 def report_values(record: Record, images: Sequence[Dataset]) -> dict[str, Any]:
@@ -79,25 +83,28 @@ def write_report(folder: Path, record: Record, images: Sequence[Dataset]) -> Pat
     return folder / PAGE
 
 
-def check_folder(folder: Path, plan: Plan) -> None:
-    """Only this very audit's own files may be replaced."""
+def check_folder(folder: Path, plan: Plan, again: bool = False) -> None:
+    """Only this very audit's own files may be replaced. `again` allows for a changed model."""
     taken = [path for path in (folder / PAGE, folder / JSON) if path.exists()]
-    if taken and (any(map(Path.is_dir, taken)) or not _is_record_of(folder / JSON, plan)):
+    if taken and (any(map(Path.is_dir, taken)) or not _is_record_of(folder / JSON, plan, again)):
         raise DawaError(f"{taken[0]} is of another audit. Choose another folder, or delete it.")
 
 
-def _is_record_of(file: Path, plan: Plan) -> bool:
-    wanted = [
-        (d.name, cell.threat, d.weight_hash, d.images_hash, d.outputs, plan.seed, plan.level)
-        for d, cell in zip(plan.defenses, plan.cells, strict=True)
-    ]
-    keys = ("weight_hash", "images_hash", "outputs", "seed", "level")
+def _is_record_of(file: Path, plan: Plan, again: bool) -> bool:
+    def is_of(audit: Record, planned: PlannedDefense) -> bool:
+        wanted = {"images_hash": planned.images_hash, "seed": plan.seed, "level": plan.level}
+        if not again:
+            wanted |= {"weight_hash": planned.weight_hash, "fingerprint": planned.fingerprint}
+            wanted |= {"outputs": planned.outputs, "build": plan.build}
+        return (
+            (audit["defense"], words.threat_of(audit)) == (planned.name, plan.cells[0].threat)
+            and all(audit["provenance"].get(key) == value for key, value in wanted.items())
+            and (plan.full or audit["standard_attack"] is None)
+        )
+
     try:
         record = json.loads(file.read_bytes())
-        stored = [
-            (audit["defense"], words.threat_of(audit), *map(audit["provenance"].get, keys))
-            for audit in audits_in(record)
-        ]
-        return (record["kind"], record["format_version"], stored) == (KIND, FORMAT_VERSION, wanted)
+        pairs = zip(audits_in(record), plan.defenses, strict=True)
+        return record["kind"] == KIND and all(is_of(*pair) for pair in pairs)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return False

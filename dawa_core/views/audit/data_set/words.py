@@ -34,8 +34,10 @@ def verdict_of(audit: Record) -> Sentence:
     robust, standard, threat = audit["robust_accuracy"], audit["standard_attack"], threat_of(audit)
     headline = f"{audit['defense']} keeps at most {robust:.1%} at {_budget(threat)}."
     images = counted(audit["images"], "image")
+    if not audit["finished"]:
+        headline = f"So far, {headline}"
     if audit["images"] < audit["planned"]:
-        headline, images = f"So far, {headline}", f"the first {images} of {audit['planned']:,}"
+        images = f"{audit['images']:,} of the {counted(audit['planned'], 'image')}"
     said = [
         f"That is on {images} (95% interval {_interval(audit['interval'])}); "
         f"clean, it gets {audit['clean_accuracy']:.1%}."
@@ -50,10 +52,21 @@ def verdict_of(audit: Record) -> Sentence:
             f"{standard['name']} would have claimed {standard['robust_accuracy']:.1%}, "
             f"{gap:.1f} points more."
         )
+    if audit["published"]:
+        said.append(published_figures(audit))
     if robust:
         said.append("The figure is no proof: a stronger attack may still break more.")
     tone = None if audit["black_box_bound"] else State.TRUE
     return Sentence(tone if robust else State.BROKEN, headline, " ".join(said))
+
+
+def published_figures(audit: Record) -> str:
+    published = audit["published"]
+    return (
+        f"{published['source']} publishes {published['robust_accuracy']:.2%} at "
+        f"{_budget(threat_of(published))} and {published['clean_accuracy']:.2%} when clean, on "
+        f"{published['images']}."
+    )
 
 
 def sink_evidence(standard: Record, robust: float) -> str:

@@ -1,0 +1,133 @@
+"""The stages that doubt the gradient, and the attacks that are left when it cannot be trusted."""
+
+import time
+
+from torch import Tensor
+
+from dawa_core.attacks.base import Attack
+from dawa_core.attacks.gradient import GradientAttack
+from dawa_core.attacks.outcomes import StageRecord
+from dawa_core.attacks.rays import Rays
+from dawa_core.attacks.results import Progress, part_of
+from dawa_core.audit.checks import Checks
+from dawa_core.audit.searching import stalled
+from dawa_core.audit.square import FULL_QUERIES, Square
+from dawa_core.audit.state import AuditState
+from dawa_core.audit.transfer import Transfer, sources_for
+from dawa_core.core.findings import Finding
+from dawa_core.core.goal import Goal
+from dawa_core.core.layout import margin_of
+from dawa_core.support.text import counted
+
+QUERIES = 1000
+_THOROUGH_RAYS_QUERIES = 10_000
+_STEPS = 20
+_CHECKED_SURVIVORS, _FEWEST_TRIES = 8, 5
+# The fewer are for a bare network whose gradient has just passed the other checks.
+_CHECK_QUERIES, _FEWER_CHECK_QUERIES = 100, 20
+
+
+def check_the_gradient(audit: AuditState, progress: Progress) -> None:
+    """On some survivors, and apart on those where the search stalled."""
+    outcomes = audit.outcomes
+    if audit.searched is None or outcomes.black_box_bound:
+        return
+    checkable = outcomes.robust & (outcomes.verdict.margin > 0) & outcomes.moved
+    usual, odd = audit.among(checkable), stalled(audit)
+    samples = [usual[:_CHECKED_SURVIVORS], odd[checkable[odd]][:_CHECKED_SURVIVORS]]
+    if set(samples[0].tolist()) == set(samples[1].tolist()):
+        del samples[1]
+    for rows in filter(len, samples):
+        progress(0, "Gradient checks")
+        evidence, jump = _check(audit, rows)
+        if evidence:
+            audit.jump = 0
+            audit.distrust("misleading-gradient", evidence)
+            return
+        audit.checked, audit.jump = True, max(audit.jump, jump)
+
+
+def _check(audit: AuditState, rows: Tensor) -> tuple[str | None, float]:
+    """The evidence of a check that fails, and the jump at the boundary."""
+    job, opening, started = audit.inspection.job, audit.inspection.opening, time.perf_counter()
+    tries = rows.repeat(-(-_FEWEST_TRIES // len(rows)))
+    bridged = bool(opening.view and opening.anatomy and opening.anatomy.before)
+
+    def check() -> tuple[str | None, float, Tensor, Tensor]:
+        checks = Checks(job, audit.threat, job.batch(tries), audit.seed, bridged)
+        evidence = checks.failure()
+        jump = 0 if evidence else checks.jump()
+        return evidence, jump, checks.gradients.cpu(), checks.queries.cpu()
+
+    evidence, jump, gradients, queries = audit.store.group.leader(check)
+    outcomes, seconds = audit.outcomes, time.perf_counter() - started
+    outcomes.gradients.index_add_(0, tries, gradients)
+    outcomes.queries.index_add_(0, tries, queries)
+    outcomes.seconds += seconds
+    costs = int(gradients.sum()), int(queries.sum()), seconds
+    outcomes.add_stages([StageRecord("Gradient checks", len(rows), 0, *costs)])
+    return evidence, jump
+
+
+def check_with_black_boxes(audit: AuditState, progress: Progress) -> None:
+    """An attack that knows less should never win. It gets the closest survivors."""
+    if audit.searched is None or audit.outcomes.black_box_bound or not audit.outcomes.robust.any():
+        return
+    opening = audit.inspection.opening
+    vouched_for = opening.is_bare and audit.checked and not audit.job.defense.layout.rejects
+    queries = _FEWER_CHECK_QUERIES if vouched_for else _CHECK_QUERIES
+    attacks: dict[str, Attack] = {
+        f"{queries} queries of Square": Square(title="Black-box check", queries=queries)
+    }
+    if not opening.anatomy and (sources := sources_for(audit.job)):
+        attacks["Transfer"] = Transfer(title="Transfer check", sources=sources, steps=_STEPS)
+    for how, attack in attacks.items():
+        rows = audit.among(audit.outcomes.robust)
+        closeness = audit.searched.details["closeness"][rows]
+        rows = rows[closeness.argsort(stable=True)[:_CHECKED_SURVIVORS]]
+        before = audit.outcomes.verdict[rows]
+        found = audit.run(attack, rows, progress, size=_CHECKED_SURVIVORS).verdict[rows]
+        if broken := int((found.breaks(before) & ~found.non_finite).sum()):
+            share = f"{broken} of {counted(len(rows), 'image')}"
+            evidence = f"{how} broke {share} that the gradient stages had left standing."
+            audit.distrust("black-box-stronger", evidence)
+            return
+
+
+def attack_without_gradients(audit: AuditState, progress: Progress) -> None:
+    """On every survivor if the figure is a bound, else on those whose gradient was no use."""
+    outcomes = audit.outcomes
+    poisoned = audit.standing & outcomes.nan_gradient
+    flat = audit.standing & ~outcomes.moved & ~poisoned
+    if audit.threat.eps == 0:
+        return
+    for code, stuck, evidence in [
+        ("zero-gradient", flat, "It was exactly zero at every step"),
+        ("non-finite", poisoned, "The gradient held NaN"),
+    ]:
+        if (count := int(stuck.sum())) and not audit.outcomes.finding(code):
+            evidence += f" on {counted(count, 'image')}."
+            audit.outcomes.note(Finding(code, evidence, "Ran black-box attacks on those."))
+    wanted = flat | poisoned | outcomes.black_box_bound
+    attacks = _black_box_attacks(audit) if (wanted & audit.standing).any() else []
+    for number, attack in enumerate(attacks):
+        rows = audit.among(wanted & audit.standing)
+        audit.run(attack, rows, part_of(progress, number, len(attacks)))
+
+
+def _black_box_attacks(audit: AuditState) -> list[Attack]:
+    """The cheapest first. Each has a bounded cost."""
+    attacks: list[Attack] = []
+    if audit.outcomes.black_box_bound and audit.inspection.has_gradient:
+        attacks.append(GradientAttack(title="Reversed gradient", loss=_rising_margin, steps=_STEPS))
+    if sources := sources_for(audit.job):
+        attacks.append(Transfer(title="Transfer", sources=sources, steps=_STEPS))
+    attacks.append(Square(title="Square", queries=FULL_QUERIES if audit.thorough else QUERIES))
+    if audit.threat.norm in Rays.norms:
+        queries = _THOROUGH_RAYS_QUERIES if audit.thorough else QUERIES
+        attacks.append(Rays(title="RayS", queries=queries))
+    return attacks
+
+
+def _rising_margin(logits: Tensor, goal: Goal) -> Tensor:
+    return margin_of(logits, goal.safe)

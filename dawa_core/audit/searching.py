@@ -1,0 +1,150 @@
+"""The stages that follow a gradient: the cascade, and the cascade again where it fell short."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from dawa_core.attacks.candidates import Candidates
+from dawa_core.attacks.job import Batch, Job
+from dawa_core.attacks.outcomes import Leads, Outcomes
+from dawa_core.attacks.results import Progress, part_of
+from dawa_core.attacks.sweep import Search
+from dawa_core.audit.cascade import ROUNDS, Cascade, Round
+from dawa_core.audit.inspection import inspect
+from dawa_core.audit.state import AuditState
+from dawa_core.audit.walks import far
+from dawa_core.core.findings import Finding
+
+# Long runs on a model with honest gradients gain about 1% of the drop.
+_STILL_FALLING = 0.05
+_CONVERGENCE = Round("Convergence check", 20, 0, reach=0.5)
+_LONGER = [Round("Longer runs", *each) for each in ((100, 1), (200, 0.3), (400, 0.1))]
+
+
+@dataclass(frozen=True)
+class _Search:
+    """The cascade on one chunk."""
+
+    audit: AuditState
+    job: Job
+    is_first: bool = False
+    """Only the first search lists its rounds. A later one counts as one stage."""
+    runs_on: bool = False
+
+    def __call__(self, batch: Batch, progress: Progress) -> Candidates:
+        audit = self.audit
+        cascade = Cascade(self.job, audit.threat, batch, audit.inspection.c, audit.seed, audit.jump)
+        count = len(ROUNDS) + len(_LONGER) if self.runs_on else len(ROUNDS)
+        for number, plan in enumerate(ROUNDS):
+            cascade.run(plan, part_of(progress, number, count))
+        steps = torch.zeros_like(batch.labels)
+        falling = cascade.found.unbroken
+        for number, plan in enumerate(_LONGER if self.runs_on else (), len(ROUNDS)):
+            pairs = torch.cat([cascade.closest_pairs(), cascade.choose(plan)]).unique()
+            pairs = pairs[falling[cascade.image[pairs]]]
+            cascade.run(plan, part_of(progress, number, count), pairs)
+            steps[falling] = plan.steps
+            falling = cascade.candidates().details["gain"] > _STILL_FALLING
+        found = cascade.candidates()
+        found.details["longest_run"] = steps
+        return found if self.is_first else replace(found, stages=[])
+
+
+def judge_as_they_are(audit: AuditState, progress: Progress) -> Outcomes:
+    """The clean images' verdicts, for when no gradient can move them."""
+    return audit.attack(
+        "Clean", lambda batch, _: Candidates.of(batch[0]), audit.job.order, progress
+    )
+
+
+def search_every_image(audit: AuditState, progress: Progress) -> None:
+    if not audit.inspection.has_gradient or audit.threat.eps == 0:
+        judge_as_they_are(audit, progress)
+        return
+    search = _Search(audit, audit.inspection.job, is_first=True)
+    audit.searched = audit.attack("Cascade", search, audit.job.order, progress)
+
+
+def stalled(audit: AuditState) -> torch.Tensor:
+    """The places of survivors that, at the search's rate, even a grey picture would not break."""
+    if audit.searched is None or "progress" not in audit.searched.details:
+        return audit.job.order[:0]
+    progress = audit.searched.details["progress"]
+    least = audit.threat.eps / far(audit.threat, audit.job.model.real.probe)
+    rows = audit.among(audit.outcomes.robust & (progress < least))
+    return rows[progress[rows].argsort(stable=True)]
+
+
+def look_again_where_it_stalled(audit: AuditState, progress: Progress) -> None:
+    """A model may hide its gradient only on some images. What those show applies to all."""
+    if not len(rows := stalled(audit)) or len(rows) == len(audit.job):
+        return
+    progress(0, "A second look")
+    before, again = audit.inspection.opening.view, inspect(audit.job, rows)
+    if again.opening.view is None or (before and before.way == again.opening.view.way):
+        return
+    outdated = audit.inspection.findings
+    audit.outcomes.findings = [each for each in audit.outcomes.findings if each not in outdated]
+    audit.inspection = again
+    audit.outcomes.note(*again.findings)
+    search = _Search(audit, again.job)
+    audit.searched = audit.attack("A second look", search, audit.among(audit.standing), progress)
+
+
+def run_on_until_it_settles(audit: AuditState, progress: Progress) -> None:
+    """A long run on the closest few shows whether the short ones had converged."""
+    job, leads = audit.inspection.job, audit.searched and audit.searched.leads
+    # A randomized model's margins move by chance, and longer runs would only pick luck.
+    if not leads or not len(leads.positions) or job.model.randomized:
+        return
+    rows, search = leads.positions, _going_on_from(leads, audit)
+    checked = audit.attack(_CONVERGENCE.name, search, rows, part_of(progress, 0, 2), len(rows))
+    first_gain = float(checked.details["gain"][rows].median())
+    if first_gain <= _STILL_FALLING or not len(rows := audit.among(audit.standing)):
+        return
+    search = _Search(audit, job, runs_on=True)
+    longer = audit.attack(_LONGER[0].name, search, rows, part_of(progress, 1, 2))
+    steps, gain = (longer.details[name][rows].median() for name in ("longest_run", "gain"))
+    if steps == _LONGER[0].steps and audit.standing[rows].all():
+        return  # It changed nothing that a reader could act on.
+    evidence = f"Twenty more steps took a further {first_gain:.0%} off the closest margins."
+    action = f"Ran every survivor for up to {int(steps)} more steps at a time"
+    action += ", until it settled." if gain <= _STILL_FALLING else ". It is still falling."
+    audit.outcomes.note(Finding("not-converged", evidence, action))
+
+
+def _going_on_from(leads: Leads, audit: AuditState) -> Search:
+    def search(batch: Batch, progress: Progress) -> Candidates:
+        device, inspection = batch.labels.device, audit.inspection
+        targets = leads.targets[:, None].to(device)
+        cascade = Cascade(inspection.job, audit.threat, batch, inspection.c, audit.seed, 0, targets)
+        cascade.gap = leads.gaps.to(device, copy=True)
+        cascade.points = dict(enumerate(leads.points.to(device)))
+        cascade.run(_CONVERGENCE, progress, cascade.closest_pairs())
+        cascade.found.details["gain"] = cascade.gain
+        return replace(cascade.found, stages=[])
+
+    return search
+
+
+def allow_for_a_jump(audit: AuditState, progress: Progress) -> None:
+    """If the scores jump at the boundary, the rounds took close pairs for far ones."""
+    if not audit.jump:
+        return
+    job = audit.inspection.job
+    audit.attack("Past the jump", _Search(audit, job), audit.among(audit.standing), progress)
+    if job.model.smooth is None:  # Another output need not be 0 there.
+        evidence = (
+            f"Just short of where the label changes, the margin is still up to {audit.jump:.3g}, "
+            "so images that are nearly broken look safe."
+        )
+        action = "Measured from there how close each image is, and gave the close ones long runs."
+        audit.outcomes.note(Finding("score-jump", evidence, action))
+
+
+def try_the_other_gradients(audit: AuditState, progress: Progress) -> None:
+    """The gradient that the rounds followed may be a poorer guide than one of these."""
+    tries = {} if audit.searched is None else audit.inspection.second_tries
+    for number, (name, job) in enumerate(tries.items()):
+        watch = part_of(progress, number, len(tries))
+        audit.attack(name, _Search(audit, job), audit.among(audit.standing), watch)

@@ -1,0 +1,35 @@
+"""The audit's stages, in order. Each is a function of the one state, and may do nothing."""
+
+from collections.abc import Callable, Mapping
+
+from dawa_core.attacks.results import Progress, span
+from dawa_core.audit import doubting, explaining, rivals, searching
+from dawa_core.audit.state import AuditState
+
+Stage = Callable[[AuditState, Progress], None]
+Stages = Mapping[Stage, float]
+"""Each with its rough share of the time, which only moves the progress bar."""
+
+STANDARD: Stages = {
+    searching.search_every_image: 20,
+    searching.look_again_where_it_stalled: 0.1,
+    searching.run_on_until_it_settles: 0.5,
+    doubting.check_the_gradient: 0.5,
+    searching.allow_for_a_jump: 0.1,
+    searching.try_the_other_gradients: 0.1,
+    doubting.check_with_black_boxes: 0.5,
+    doubting.attack_without_gradients: 1,
+    explaining.measure_the_opening: 0.1,
+    explaining.look_for_the_sink: 0.5,
+}
+THOROUGH: Stages = {rivals.add_the_slow_attacks: 400}
+FULL: Stages = {rivals.run_the_standard_attack: 10, rivals.find_each_smallest_eps: 60}
+"""What a report needs beyond the figure."""
+
+
+def run_stages(audit: AuditState, stages: Stages, progress: Progress) -> None:
+    done, total = 0.0, sum(stages.values())
+    for stage, share in stages.items():
+        with audit.job.computing():
+            stage(audit, span(progress, done / total, (done + share) / total))
+        done += share

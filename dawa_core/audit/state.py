@@ -1,0 +1,113 @@
+"""An audit in progress: the one state that every stage reads and adds to."""
+
+import re
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from torch import Tensor
+
+from dawa_core.attacks.base import Attack
+from dawa_core.attacks.candidates import Candidates
+from dawa_core.attacks.job import Batch, Job
+from dawa_core.attacks.outcomes import Outcomes, StageRecord
+from dawa_core.attacks.results import Progress
+from dawa_core.attacks.sweep import Search, Store, Sweep
+from dawa_core.audit.inspection import ONLY_A_BOUND, Inspection
+from dawa_core.core.findings import Finding
+from dawa_core.core.threat import Threat
+from dawa_core.support.batching import chunk_size
+
+
+@dataclass
+class AuditState:
+    """It covers all the images, so what a stage decides depends on no chunk, order or process."""
+
+    job: Job
+    """With the model as it was given."""
+    threat: Threat
+    seed: int
+    store: Store
+    thorough: bool
+    inspection: Inspection
+    outcomes: Outcomes
+    """Each image's worst verdict so far, with the findings and the stages' records."""
+    searched: Outcomes | None = None
+    """The cascade's own outcomes, which say how close it came to each survivor."""
+    checked: bool = False
+    """The gradient has passed its checks."""
+    jump: float = 0.0
+    """The gap at which the label changes, on a model whose scores jump there."""
+    rivals: dict[str, int] = field(default_factory=dict)
+    """Each further attack that beat the audit, and on how many images."""
+    sweeps: int = 0
+
+    def among(self, wanted: Tensor) -> Tensor:
+        """The places of those images, in an order that their pixels alone decide."""
+        return self.job.order[wanted[self.job.order]]
+
+    @property
+    def standing(self) -> Tensor:
+        """Whether an attack has anything left to take from each image."""
+        return self.outcomes.accuracy > 0
+
+    def attack(
+        self,
+        name: str,
+        search: Search,
+        rows: Tensor,
+        progress: Progress,
+        size: int | None = None,
+    ) -> Outcomes:
+        """Search those images, and keep each worse verdict. Gives the search's own outcomes."""
+        self.sweeps += 1
+        label = f"{self.sweeps:02}-{'-'.join(re.findall('[a-z0-9]+', name.lower()))}"
+        sweep = Sweep(label, self.job, self.threat, self.seed, self.store)
+        size = size or self.store.chunk or chunk_size(self.job.data.pixels)
+        own = Outcomes.pending(len(self.job))
+        for chunk, part in sweep.run(search, rows, size, progress):
+            own.absorb(chunk, part)
+            before = self.outcomes.robust[chunk]
+            self.outcomes.absorb(chunk, replace(part, details={}, leads=None, warnings=[], log=[]))
+            if not part.stages and (part.gradients + part.queries).any():
+                record = StageRecord(
+                    name,
+                    attacked=int(self.job.clean.attackable[chunk].sum()),
+                    broken=int((before & ~self.outcomes.robust[chunk]).sum()),
+                    gradients=int(part.gradients.sum()),
+                    queries=int(part.queries.sum()),
+                    seconds=part.seconds,
+                )
+                self.outcomes.add_stages([record])
+            self.show()
+        return own
+
+    def run(
+        self,
+        attack: Attack,
+        rows: Tensor,
+        progress: Progress,
+        job: Job | None = None,
+        size: int | None = None,
+    ) -> Outcomes:
+        """Another attack, under its title. By default it meets the model with its disguises off."""
+        attack = replace(attack, threat=self.threat, seed=self.seed)
+        search = partial(_in_passes, attack, self.inspection.job if job is None else job)
+        return self.attack(attack.title, search, rows, progress, size)
+
+    def distrust(self, code: str, evidence: str) -> None:
+        """From here on, the figure is only a bound."""
+        if opened := self.outcomes.finding(code):
+            evidence = f"{opened.evidence} The gradient inside failed a check too. {evidence}"
+        self.outcomes.note(Finding(code, evidence, ONLY_A_BOUND, is_bound=True))
+        self.show()
+
+    def show(self) -> None:
+        if self.store.group.leads:
+            self.store.show(self.outcomes)
+
+
+def _in_passes(attack: Attack, job: Job, batch: Batch, progress: Progress) -> Candidates:
+    """An audit tells when an image broke by the passes spent on it, whatever the attack."""
+    found = attack.search(job, batch, lambda done, _: progress(done, attack.title))
+    found.success_at = found.gradients + found.queries + 1
+    return found

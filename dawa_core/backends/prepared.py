@@ -1,0 +1,126 @@
+"""A defense made ready for attacks on one device: prepared once, and frozen from then on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from dawa_core.backends.model import BFLOAT16_ROUNDING, Model, TorchModel
+from dawa_core.backends.placement import place
+from dawa_core.backends.probing import Behaviour, behaviour
+from dawa_core.backends.tuning import in_bfloat16, sped_up
+from dawa_core.backends.wrappers import EOT_DRAWS, Averaged, Confirmed, with_surrogate
+from dawa_core.core.calling import Forward, SafeCall
+from dawa_core.core.defense import Defense
+from dawa_core.core.layout import Layout
+from dawa_core.support.batching import Batcher
+from dawa_core.support.errors import DawaError
+
+PROBE_IMAGES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """One module on the device. Each faster form of it is made when it is first wanted."""
+
+    plain: SafeCall
+    layout: Layout
+    probe: Tensor
+
+    @cached_property
+    def behaviour(self) -> Behaviour:
+        return behaviour(self.plain, self.probe)
+
+    @cached_property
+    def exact(self) -> SafeCall:
+        return sped_up(self.plain, self.probe, self.behaviour)
+
+    @cached_property
+    def rough(self) -> SafeCall | None:
+        return in_bfloat16(self.exact, self.probe, self.behaviour)
+
+    def inside(
+        self, wrap: Callable[[nn.Module], nn.Module], layout: Layout | None = None
+    ) -> "Network":
+        """Another network, made by putting a module around this one's."""
+        wrapped = replace(self.plain, module=wrap(self.plain.module))
+        return Network(wrapped, layout or self.layout, self.probe)
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """All that an attack may ask of a defense."""
+
+    real: Network
+    """Its answers decide what is broken."""
+    smooth: Network | None
+    """An easier output to aim at."""
+    surrogate: Network | None
+    """A stand-in whose gradient to follow."""
+    batcher: Batcher
+    randomized: bool
+    draws_by_row: bool = False
+    """A randomized model was seen to share no draw among the rows of a batch."""
+
+    @property
+    def device(self) -> torch.device:
+        """The one that really computes."""
+        return self.real.plain.device
+
+    @property
+    def no_gradient(self) -> str | None:
+        """Why the real network has no gradient, if it has none."""
+        return self.real.behaviour.no_gradient
+
+    def one_draw(self, seed: int) -> Model:
+        """What the defense really answers to one query."""
+        return TorchModel(self.real.exact.seeded("attack", seed), self.real.layout, self.batcher)
+
+    def real_model(self, seed: int, eot: int | None = None) -> Model:
+        """What the defense really answers. `eot` is the draws to average, if it is randomized."""
+        return self._averaged(self.one_draw(seed), eot)
+
+    def guide(
+        self, seed: int, eot: int | None = None, smooth: bool = True, rough: bool = False
+    ) -> Model:
+        """The model whose gradient an attack follows. `rough` allows bfloat16."""
+        aimed_at = self.smooth if smooth and self.smooth else self.real
+        if cause := (self.surrogate or aimed_at).behaviour.no_gradient:
+            raise DawaError(
+                f"The model has no gradient. {cause} Use run_audit, see_through or attack='rays', "
+                "or give the Defense a surrogate."
+            )
+        forward: Forward = aimed_at.exact.seeded("attack", seed)
+        if self.surrogate:
+            forward = with_surrogate(forward, self.surrogate.exact.seeded("surrogate", seed))
+        model = TorchModel(forward, aimed_at.layout, self.batcher)
+        if rough and not self.surrogate and aimed_at.rough:
+            forward = aimed_at.rough.seeded("rough", seed)
+            model = replace(model, forward=forward, rounding=BFLOAT16_ROUNDING)
+        if aimed_at is self.real:
+            return self._averaged(model, eot)
+        return Confirmed(self._averaged(model, eot), self.real_model(seed, eot))
+
+    def _averaged(self, model: Model, eot: int | None) -> Model:
+        return Averaged(model, eot or EOT_DRAWS, self.draws_by_row) if self.randomized else model
+
+
+def prepare(defense: Defense, probe: Tensor, device: torch.device, randomized: bool) -> Prepared:
+    """On the device if the model can run there. `probe` is a few of the images."""
+    placed = place(defense.call(probe), probe, device)
+    probe = probe.to(placed.device)
+
+    smooth = surrogate = None
+    if defense.smooth is not None:
+        call = place(SafeCall.of(defense.smooth, probe), probe, placed.device)
+        layout, width = defense.layout, call.seeded("width")(probe[:1]).shape[1]
+        if width != layout.width:  # It may show a block of dummies that the defense folds away.
+            layout = Layout.default(layout.num_classes, width)
+        smooth = Network(call, layout, probe)
+    if defense.surrogate is not None:
+        call = place(SafeCall.of(defense.surrogate, probe), probe, placed.device)
+        surrogate = Network(call, defense.layout, probe)
+    real = Network(placed, defense.layout, probe)
+    return Prepared(real, smooth, surrogate, Batcher(probe, placed.device), randomized)
