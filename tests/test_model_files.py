@@ -213,6 +213,11 @@ def test_the_logits_need_not_come_first(tmp_path, export):
     assert_same_model(dawa.load_defense(tmp_path / "model", **GIVEN), network)
 
 
+def test_nor_need_they_in_a_module():
+    network = small_convnet(4)
+    assert_same_model(dawa.Defense(WithFeatures(network).eval(), 4), network)
+
+
 def test_a_cut_off_file_is_called_that(tmp_path):
     as_onnx(small_convnet(4), IMAGES[:1], path := tmp_path / "model.onnx")
     path.write_bytes(path.read_bytes()[:-300])

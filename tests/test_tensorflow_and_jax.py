@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+import subprocess
 import sys
 
 import h5py
@@ -214,6 +216,18 @@ def test_answers_are_computed_without_tf32():
         defense.logits(IMAGES.clone().requires_grad_())
         assert len(seen) >= 2 and not any(seen)
     assert is_rough() and jax.config.jax_default_matmul_precision is None
+
+
+def test_a_command_keeps_both_frameworks_from_taking_a_whole_gpu():
+    """In a process of its own, since the settings are the whole process's."""
+    names = ("TF_FORCE_GPU_ALLOW_GROWTH", "XLA_PYTHON_CLIENT_PREALLOCATE")
+    code = (
+        "import os; from dawa_core.support.allocator import tune_memory; tune_memory(); "
+        f"print(*map(os.environ.get, {names}))"
+    )
+    unset = {name: value for name, value in os.environ.items() if name not in names}
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=unset, text=True)
+    assert printed.split() == ["true", "false"]
 
 
 def keras_2_model(kind):

@@ -35,7 +35,7 @@ from dawa_core.models.frameworks.program import format_of, model_file_in
 from dawa_core.models.storage import HEADER_KEY
 from dawa_core.models.supplied import AROUND_ANY_MODEL, Supplied, with_overrides
 from dawa_core.models.zoo.entries import names_entry
-from dawa_core.models.zoo.opening import open_entry
+from dawa_core.models.zoo.opening import from_entry
 from dawa_core.support.devices import choose_device
 from dawa_core.support.errors import DawaError, DawaWarning
 
@@ -88,8 +88,6 @@ def open_defense(
     path, overrides = model_file_in(path), _with_names_read(Overrides(**given))
     detection = None
     with _ordinary_tensors():
-        if names_entry(text):
-            return open_entry(text, overrides, target), None
         if text in BUNDLED:
             model = replace(from_trained(bundled_path(text), Overrides()), name=text, takes=())
         elif not path.is_file():
@@ -179,6 +177,8 @@ def _ordinary_tensors() -> Iterator[None]:
 
 
 def _without_a_file(text: str, path: Path, overrides: Overrides) -> Supplied:
+    if names_entry(text):
+        return from_entry(text, overrides)
     if names_model(text) or is_model_folder(path):
         return from_name(text, overrides)
     if names_function(text):

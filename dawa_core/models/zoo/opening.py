@@ -1,13 +1,11 @@
-"""`robustbench:NAME` as a Defense. The table says everything, so nothing is guessed."""
+"""The model of `robustbench:NAME`. The table says everything, so nothing is guessed."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from dawa_core.core.defense import Defense
 from dawa_core.core.layout import Layout
 from dawa_core.core.preprocessing import InputShape, Preprocessing
 from dawa_core.data.gallery import GALLERY_SHAPE, load_gallery
@@ -15,7 +13,7 @@ from dawa_core.data.imagenet import imagenet_names
 from dawa_core.models.checkpoints.layers import MismatchError, Normalize, StandardizeEach
 from dawa_core.models.checkpoints.options import Overrides
 from dawa_core.models.checkpoints.weights import Weights, checked_weights, is_unused
-from dawa_core.models.supplied import Supplied, with_overrides
+from dawa_core.models.supplied import Supplied
 from dawa_core.models.zoo import from_libraries, resnets
 from dawa_core.models.zoo.entries import Entry, find_entry
 from dawa_core.models.zoo.files import read_entry_file
@@ -89,9 +87,10 @@ INPUT_SHAPES = {
 _STORED_NORMALIZATIONS = (("mu", "sigma"), ("normalization.mean", "normalization.std"))
 
 
-def open_entry(text: str, overrides: Overrides, device: torch.device) -> Defense:
+def from_entry(text: str, overrides: Overrides) -> Supplied:
+    """Whatever can refuse it does so before its file is downloaded."""
     entry = find_entry(text)
-    overrides.refuse_others(entry.source, ())  # Its published figures hold only as it is.
+    overrides.refuse_others(entry.source, ())
     if not entry.network:
         raise DawaError(
             f"{entry.source} cannot be built here, since its architecture is "
@@ -99,20 +98,19 @@ def open_entry(text: str, overrides: Overrides, device: torch.device) -> Defense
             "package.module:function."
         )
     if entry.network not in _WITHOUT_TIMM:
-        import_extra("timm", "timm")  # Before a download that would be of no use.
+        import_extra("timm", "timm")
     names = imagenet_names() if entry.data == "imagenet" else load_gallery(entry.data).class_names
     weights = checked_weights(_tensors(entry, read_entry_file(entry)), entry.source, CPU)
-    model = Supplied(
+    return Supplied(
         name=entry.source,
         module=_network(entry, weights),
         class_names=names,
         layout=Layout.of(range(len(names))),
         shape=INPUT_SHAPES[entry.crop],
         normalization=_normalization(entry, weights),
+        published=entry.published,
+        takes=(),
     )
-    defense = with_overrides(model, overrides, device)
-    defense.published = entry.published
-    return defense
 
 
 def _network(entry: Entry, weights: Weights) -> nn.Module:
