@@ -14,6 +14,7 @@ from torch import nn
 from toys import linear, random_images, small_convnet
 
 import dawa_core as dawa
+from dawa_core.backends.fingerprint import model_fingerprint
 from dawa_core.support.hashes import weight_hash
 
 SHAPE = (3, 8, 8)
@@ -96,6 +97,17 @@ def test_the_hash_follows_the_weights(tmp_path, export):
         export(small_convnet(4, seed=seed), IMAGES[:2], tmp_path / "model")
         hashes += [weight_hash(dawa.load_defense(tmp_path / "model", **GIVEN).module) for _ in "12"]
     assert hashes[0] == hashes[1] != hashes[2] == hashes[3]
+
+
+@pytest.mark.parametrize("export", [as_onnx, as_pt2, as_torchscript])
+def test_stored_results_follow_the_weights_and_not_the_folder(tmp_path, export):
+    paths = [tmp_path / folder / "model" for folder in "abc"]
+    for path, seed in zip(paths, (0, 0, 1), strict=True):
+        path.parent.mkdir()
+        export(small_convnet(4, seed=seed), IMAGES[:2], path)
+    paths[1].write_bytes(paths[0].read_bytes())
+    prints = [model_fingerprint(dawa.load_defense(path, **GIVEN), SHAPE) for path in paths]
+    assert prints[0] == prints[1] != prints[2]
 
 
 @pytest.mark.parametrize("export", [as_onnx, as_pt2, as_torchscript])

@@ -296,7 +296,7 @@ def write_keras_2_1(path, version="2.1.4", last="Dense"):
 
 @pytest.mark.filterwarnings("ignore:.*may be guessing")
 def test_old_keras_files_load_or_name_their_cause(tmp_path, monkeypatch):
-    path, given = tmp_path / "old.h5", {"normalize": "none", "classes": "cifar10"}
+    path, given = tmp_path / "old.h5", {"normalize": "none", "classes": 10, "crop": "middle"}
     assert dawa.load_defense(write_keras_2_1(path), **given).predict(IMAGES).tolist() == [3] * 5
     with pytest.raises(dawa.DawaError, match=r"saved by Keras 1\.2\.2.*MaxoutDense"):
         dawa.load_defense(write_keras_2_1(path, "1.2.2", "MaxoutDense"), **given)

@@ -1,5 +1,6 @@
 """An ONNX graph, run node by node in torch. No code is generated from anything in the file."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,21 +29,21 @@ class Conversion(nn.Module):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.source, self.output = graph.source.name, graph.output
-        self.opset, self.folder = graph.opset, graph.folder
+        self.opset = graph.opset
         self.had_half_precision = False
         self.nodes: list[Node] = []
         needed = {self.output}
         for node in reversed(graph.model.graph.node):
             if needed.intersection(node.output):
                 needed.update(node.input)
-                self.nodes.insert(0, self._node(node))
+                self.nodes.insert(0, self._node(node, graph.folder))
         # Shapes and indices stay on the CPU, where reading them does not stall a GPU.
         self.indices: dict[str, Tensor] = {}
         self.buffer_of: dict[str, str] = {}
         for number, stored in enumerate(graph.model.graph.initializer):
             if stored.name not in needed:
                 continue
-            if (tensor := self._tensor(stored)).dtype == torch.int64:
+            if (tensor := self._tensor(stored, graph.folder)).dtype == torch.int64:
                 self.indices[stored.name] = tensor
             else:
                 self.buffer_of[stored.name] = f"constant{number}"
@@ -74,7 +75,7 @@ class Conversion(nn.Module):
                     values.pop(name, None)
         return values
 
-    def _node(self, node: Any) -> Node:
+    def _node(self, node: Any, folder: Path | None) -> Node:
         operation = f"{node.domain}.{node.op_type}".removeprefix("ai.onnx.").removeprefix(".")
         if operation not in OPERATIONS:
             raise ConversionError(operation, "has no conversion to torch")
@@ -82,14 +83,14 @@ class Conversion(nn.Module):
         for attribute in node.attribute:
             value = onnx.helper.get_attribute_value(attribute)
             if isinstance(value, onnx.TensorProto):
-                value = self._tensor(value)
+                value = self._tensor(value, folder)
             attributes[attribute.name] = value.decode() if isinstance(value, bytes) else value
         if operation == "Split":
             attributes["num_outputs"] = len(node.output)
         return Node(operation, list(node.input), list(node.output), attributes)
 
-    def _tensor(self, stored: Any) -> Tensor:
-        whole = with_its_values(stored, self.folder)
+    def _tensor(self, stored: Any, folder: Path | None) -> Tensor:
+        whole = with_its_values(stored, folder)
         array = import_extra("onnx", "onnx").numpy_helper.to_array(whole)
         self.had_half_precision |= "float16" in array.dtype.name
         kind = np.bool_ if array.dtype == bool else np.int64 if array.dtype.kind in "iu" else None

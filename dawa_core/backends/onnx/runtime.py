@@ -37,6 +37,8 @@ _ON_THE_CPU = (
 class OnnxRuntime(ForeignModule):
     """Only ever asked for logits."""
 
+    weight_hash = None  # The OnnxModule around it has its file's.
+
     def __init__(self, graph: Graph, device: torch.device) -> None:
         super().__init__()
         runtime = import_extra("onnxruntime", "onnx")
