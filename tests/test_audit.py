@@ -146,7 +146,7 @@ def test_a_lying_gradient_is_caught_by_the_black_box_check():
 
 @pytest.mark.usefixtures("_short_black_box", "_without_gradient_checks")
 def test_what_a_late_batch_reveals_reaches_the_earlier_survivors(monkeypatch):
-    monkeypatch.setattr("dawa_core.audit.state.chunk_size", lambda *_: 3)
+    monkeypatch.setattr("dawa_core.attacks.sweep.chunk_size", lambda *_: 3)
     module, (images, labels, eps), holds = linear_case(
         sealed=True, before=lambda x: 2 * x.detach() - x
     )

@@ -85,7 +85,10 @@ class AutoAttack(Attack):
         defense, found = job.defense, Candidates.of(batch.originals)
         # The untuned model, so that the images are exactly those of a direct call.
         watched = _Watched(job.model.real.plain, defense.layout, self.sees_sink, recorder)
-        clean = job.referee.call.seeded(self.seed).in_batches(batch.originals)
+        if job.referee.draws:
+            clean = job.referee.call.seeded(self.seed).in_batches(batch.originals)
+        else:
+            clean = job.clean.logits[batch.positions.cpu()].to(job.device)
         clean = watched.as_seen(clean, batch.labels)
         package = build_autoattack(watched, self, job.device, clean.shape[1])
         stages = list(package.attacks_to_run)
@@ -117,9 +120,7 @@ class AutoAttack(Attack):
                     found.gradients[rows] += watched.gradients // len(rows)
                     found.queries[rows] += watched.queries // len(rows)
                     found.details["stages_run"][rows] += 1
-                verdict = job.referee.judge(
-                    self.threat, batch.originals, batch.labels, returned, seed=(self.seed, 0)
-                )
+                verdict = job.judge(self.threat, batch, returned, seed=(self.seed, 0))
                 found.details[f"accuracy:{stage}"] = verdict.accuracy
                 own_figures[stage] = standing.float().mean().item()
             checks.check_square_sr(own_figures, logger=package.logger)

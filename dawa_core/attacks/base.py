@@ -14,7 +14,6 @@ from dawa_core.attacks.results import AttackResult, Progress, Provenance
 from dawa_core.attacks.steps import Step, Subject
 from dawa_core.attacks.sweep import Store, Sweep
 from dawa_core.core.threat import Threat
-from dawa_core.support.batching import chunk_size
 from dawa_core.support.devices import describe_device
 from dawa_core.support.errors import DawaError
 from dawa_core.support.hashes import pixel_hash
@@ -67,7 +66,7 @@ class Attack:
         raise DawaError(f"{self.name} is several attacks and has no one trace. Use run_attack.")
 
     def chunk_size(self, job: Job, store: Store) -> int:
-        return store.chunk or chunk_size(job.data.pixels)
+        return store.chunk_size(job)
 
     def outcomes(self, job: Job, progress: Progress, store: Store = IN_MEMORY) -> Outcomes:
         self.check(job)

@@ -14,6 +14,8 @@ from dawa_core.core.goal import Goal
 from dawa_core.core.layout import is_right
 from dawa_core.core.referee import Referee
 from dawa_core.core.tensors import working_copy
+from dawa_core.core.threat import Threat
+from dawa_core.core.verdict import Verdict
 from dawa_core.data.datasets import Dataset
 from dawa_core.models.outputs.check import check_default_layout
 from dawa_core.support.batching import chunk_size
@@ -34,7 +36,7 @@ class Batch(NamedTuple):
 
 
 class CleanPass(NamedTuple):
-    """What the untouched model answered to every image. On the CPU."""
+    """What the referee was answered on every image. On the CPU."""
 
     network: Network
     logits: Tensor
@@ -72,19 +74,23 @@ class Job:
                 probe = probe.new_zeros(1, *probe.shape[1:])
             call, layout = defense.call(probe).seeded("clean"), defense.layout
             defense.innermost.call(probe)  # Which tells it its own width.
+            model = prepare(defense, probe, requested, randomized=call.varies(probe))
+            referee = Referee(call, layout, model.randomized, copy=model.copy_for_referee(call))
             check_default_layout(
-                defense.innermost, lambda rows: data.images(order[rows]), data.labels[order]
+                _to_question(defense, referee, probe),
+                lambda rows: data.images(order[rows]),
+                data.labels[order],
             )
-            chunks = [rows for rows in order.split(chunk_size(probe)) if len(rows)]
+            chunks = [rows for rows in order.split(chunk_size(probe, model.device)) if len(rows)]
             logits = torch.empty(len(data), layout.width, device=CPU)
             for rows in chunks:
-                logits[rows] = call.in_batches(data.images(rows)).cpu()
-            # It may draw only for some images, and then all of them count as randomized.
-            suspects = chunks if call.has_drawn else []
-            randomized = call.varies(probe) or any(call.varies(data.images(x)) for x in suspects)
-            model = prepare(defense, probe, requested, randomized)
-            attackable = is_right(layout.state(logits, data.labels.cpu())) | randomized
-        referee = Referee(call, layout, draws=randomized or call.has_drawn)
+                logits[rows] = referee.logits(call, data.images(rows)).cpu()
+            if call.has_drawn:
+                # It may draw only for some images, and then all of them count as randomized.
+                randomized = model.randomized or any(call.varies(data.images(x)) for x in chunks)
+                model = replace(model, randomized=randomized)
+                referee = replace(referee, draws=True, copy=None)
+            attackable = is_right(layout.state(logits, data.labels.cpu())) | model.randomized
         clean = CleanPass(model.real, logits, attackable)
         return cls(defense, data, order, model, referee, clean, requested)
 
@@ -108,9 +114,26 @@ class Job:
         originals = working_copy(self.data.images(rows), self.device)
         return Batch(originals, self.data.labels[rows].to(self.device), rows.to(self.device))
 
+    def judge(
+        self, threat: Threat, batch: Batch, attacked: Tensor, seed: tuple[int, int]
+    ) -> Verdict:
+        """The referee's verdict, with no second pass over the clean images."""
+        clean = self.clean.logits[batch.positions.cpu()].to(self.device)
+        return self.referee.judge(threat, batch.originals, batch.labels, attacked, seed, clean)
+
     def clean_logits(self, guide: Model, batch: Batch) -> Tensor:
         """The guide's, which need no further pass if it is the model as it was given."""
         model = self.model
         if model.randomized or model.smooth or model.real is not self.clean.network:
             return guide.ask(batch.originals, Goal.of(guide.layout, batch.labels)).logits
         return self.clean.logits[batch.positions.cpu()].to(self.device)
+
+
+def _to_question(defense: Defense, referee: Referee, probe: Tensor) -> Defense:
+    """Whose layout is checked: the innermost defense, on the faster device if it runs there."""
+    if referee.copy is None or defense.inner:
+        return defense.innermost
+    outputs = defense.layout if defense.outputs_given else None
+    there = Defense(referee.copy.module, defense.num_classes, outputs=outputs, name=defense.name)
+    there.call(probe)  # Which tells it its own width.
+    return there

@@ -230,7 +230,7 @@ def run_rays(
     found.details["boundary_distance"] = originals.new_zeros(len(originals))
     with torch.no_grad():
         everything = torch.arange(len(originals), device=originals.device)
-        for rows in filter(len, everything.split(chunk_size(originals))):
+        for rows in filter(len, everything.split(chunk_size(originals, originals.device))):
             batch = Batch(originals[rows], truth[rows], rows)
             found.merge(attack.search_with(oracle, 1, batch, progress), rows)
     adversarial, distance = found.images.view(images.shape), found.details["boundary_distance"]

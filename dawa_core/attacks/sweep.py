@@ -3,6 +3,7 @@
 The library, the commands and the pages all go through it, with one image as with 50,000.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from dawa_core.attacks.job import Batch, Job
 from dawa_core.attacks.outcomes import Outcomes, no_pixels
 from dawa_core.attacks.results import Progress, span
 from dawa_core.core.threat import Threat
+from dawa_core.support.batching import chunk_size
 from dawa_core.support.devices import CPU
 from dawa_core.support.errors import DawaError
 from dawa_core.support.process_group import ProcessGroup
@@ -40,6 +42,10 @@ class Store:
     """The user's own chunk size."""
     keeps_images: bool = True
     group: ProcessGroup = field(default_factory=ProcessGroup)
+
+    def chunk_size(self, job: Job) -> int:
+        share = math.ceil(len(job) / self.group.size)
+        return self.chunk or chunk_size(job.data.pixels, job.device, share)
 
     def recall(self, chunk: Chunk) -> Outcomes | None:
         """What an earlier command stored of it, if that is whole."""
@@ -105,15 +111,8 @@ class Sweep:
 
     def judge(self, rows: Tensor, found: Candidates, start: int = 0) -> Outcomes:
         """Hand the candidates to the referee, whose verdict is final."""
-        job, home = self.job, self.job.data.pixels.device
-        verdict = job.referee.judge(
-            self.threat,
-            originals=job.data.images(rows),
-            labels=job.data.labels[rows].to(home),
-            attacked=found.images,
-            seed=(self.seed, start),
-            clean_logits=job.clean.logits[rows].to(home),
-        ).to(CPU)
+        batch = self.job.batch(rows)
+        verdict = self.job.judge(self.threat, batch, found.images, (self.seed, start)).to(CPU)
         wrong_when_clean = ~verdict.clean_correct & ~verdict.non_finite
         success_at = found.success_at.cpu().masked_fill(verdict.robust, -1)
         return Outcomes(

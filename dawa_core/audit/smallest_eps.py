@@ -90,7 +90,7 @@ class SmallestEps(Attack):
 
     def chunk_size(self, job: Job, store: Store) -> int:
         """An image has many pairs, so fewer images go at a time."""
-        return min(super().chunk_size(job, store), chunk_size(job.data.pixels) // 32)
+        return min(super().chunk_size(job, store), chunk_size(job.data.pixels, job.device) // 32)
 
     def search(self, job: Job, batch: Batch, progress: Progress) -> Candidates:
         """Refereed breaks, with their distances and the classes that they get."""
@@ -150,7 +150,7 @@ class SmallestEps(Attack):
 
     def _verdict(self, job: Job, batch: Batch, images: Tensor) -> Verdict:
         anything = Threat(self.threat.norm, self.threat.widest(images))
-        return job.referee.judge(anything, batch.originals, batch.labels, images, (self.seed, 0))
+        return job.judge(anything, batch, images, (self.seed, 0))
 
 
 class _Pairs:

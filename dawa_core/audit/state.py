@@ -15,7 +15,6 @@ from dawa_core.attacks.sweep import Search, Store, Sweep
 from dawa_core.audit.inspection import ONLY_A_BOUND, Inspection
 from dawa_core.core.findings import Finding
 from dawa_core.core.threat import Threat
-from dawa_core.support.batching import chunk_size
 
 
 @dataclass
@@ -62,7 +61,7 @@ class AuditState:
         self.sweeps += 1
         label = f"{self.sweeps:02}-{'-'.join(re.findall('[a-z0-9]+', name.lower()))}"
         sweep = Sweep(label, self.job, self.threat, self.seed, self.store)
-        size = size or self.store.chunk or chunk_size(self.job.data.pixels)
+        size = size or self.store.chunk_size(self.job)
         own = Outcomes.pending(len(self.job))
         for chunk, part in sweep.run(search, rows, size, progress):
             own.absorb(chunk, part)

@@ -16,6 +16,7 @@ from dawa_core.core.calling import Forward, SafeCall
 from dawa_core.core.defense import Defense
 from dawa_core.core.layout import Layout
 from dawa_core.support.batching import Batcher
+from dawa_core.support.devices import CPU
 from dawa_core.support.errors import DawaError
 
 PROBE_IMAGES = 4
@@ -73,6 +74,15 @@ class Prepared:
     def no_gradient(self) -> str | None:
         """Why the real network has no gradient, if it has none."""
         return self.real.behaviour.no_gradient
+
+    def copy_for_referee(self, untouched: SafeCall) -> SafeCall | None:
+        """The plain copy on an accelerator, if its logits show which of its answers are close.
+
+        Those of a model that draws, or that only votes, do not.
+        """
+        if self.device in (CPU, untouched.device) or self.randomized or untouched.has_drawn:
+            return None
+        return self.real.plain if self.real.behaviour.gradient_flows else None
 
     def one_draw(self, seed: int) -> Model:
         """What the defense really answers to one query."""

@@ -17,6 +17,9 @@ from dawa_core.support.errors import DawaError
 from dawa_core.support.random_streams import RandomStream
 
 FRESH_DRAWS = 10
+# As a share of an image's largest logit. In float32, two devices differ by about a millionth.
+_CLOSE_CALL = 1e-3
+_SAMPLE_INTERVAL = 64
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,26 @@ class Referee:
     layout: Layout
     draws: bool
     """The model is known to be randomized, so each image gets fresh draws."""
+    copy: SafeCall | None = None
+    """The model in plain float32 on a faster device, for the answers that are clear."""
+
+    def logits(self, call: SafeCall, images: Tensor) -> Tensor:
+        """That call's answers. With a copy, it is asked only about close calls and a sample."""
+        if self.copy is None:
+            return call.in_batches(images)
+        copy = self.copy.seeded("copy")
+        logits = copy.in_batches(images)
+        room = _CLOSE_CALL * logits.abs().amax(1)
+        first, second = logits.topk(2).values.unbind(1)
+        doubtful = ~(first - second > room)  # As are logits that are not finite.
+        doubtful[::_SAMPLE_INTERVAL] = True
+        rows = doubtful.nonzero()[:, 0]
+        own = call.in_batches(images[rows])
+        # Errors of under half the room cannot have changed the winner on any other image.
+        agrees = (own - logits[rows]).abs().amax(1) <= room[rows] / 4
+        if copy.has_drawn or not agrees.all():
+            return own if len(rows) == len(images) else call.in_batches(images)
+        return logits.index_copy(0, rows, own)
 
     def judge(
         self,
@@ -51,7 +74,7 @@ class Referee:
             """Logits by draw and image. Each version of an image gets the same draws."""
             nonlocal has_drawn
             calls = [self.call.seeded("referee", *seed, number) for number in range(count)]
-            logits = torch.stack([call.in_batches(images) for call in calls])
+            logits = torch.stack([self.logits(call, images) for call in calls])
             has_drawn |= any(call.has_drawn for call in calls)
             return logits
 
@@ -131,7 +154,8 @@ def verify(
         if len(adversarial) != len(images):
             raise DawaError(f"There are {len(images)} images but {len(adversarial)} adversarial.")
         referee = Referee(defense.call(images), defense.layout, defense.is_randomized(images))
-        verdict, size = Verdict.pending(len(images)).to(images.device), chunk_size(images)
+        verdict = Verdict.pending(len(images)).to(images.device)
+        size = chunk_size(images, images.device)
         for start in range(0, len(images), size):
             rows = slice(start, start + size)
             verdict[rows] = referee.judge(

@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from dawa_core.support.devices import CPU, own_memory
 from dawa_core.support.errors import DawaError
 
 T = TypeVar("T")
@@ -20,7 +21,9 @@ _CIFAR_VALUES = 3 * 32 * 32
 _BATCH_IMAGES = {"cpu": 128, "mps": 256}
 _GPU_BATCH_IMAGES = 1024
 # A chunk's late stages make hundreds of calls on a few images, however large it is.
-_CHUNK_IMAGES = 1024
+_CHUNK_IMAGES, _GPU_CHUNK_IMAGES = 1024, 16_384
+# The audit keeps a point for each of an image's 18 targets, which takes about a ninth of this.
+_GPU_BYTES_FOR_AN_IMAGE = 2 * 2**20
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 
 
@@ -33,9 +36,15 @@ def _scaled(count: int, images: Tensor, least: int) -> int:
     return _power_of_two_within(max(least, count * _CIFAR_VALUES // values))
 
 
-def chunk_size(images: Tensor) -> int:
-    """Images that are attacked, refereed and stored together. It bounds a run's memory."""
-    return _scaled(_CHUNK_IMAGES, images, least=32)
+def chunk_size(images: Tensor, device: torch.device = CPU, share: int | None = None) -> int:
+    """Images that are attacked, refereed and stored together. It bounds a run's memory.
+
+    A GPU takes more than a CPU, as its memory allows, but not beyond this process's `share`.
+    """
+    least = _scaled(_CHUNK_IMAGES, images, least=32)
+    fitting = min(_GPU_CHUNK_IMAGES, own_memory(device) // _GPU_BYTES_FOR_AN_IMAGE)
+    most = _scaled(fitting, images, least)
+    return max(least, min(most, share or most))
 
 
 def drop_interval(device: torch.device) -> int:

@@ -48,6 +48,13 @@ def describe_hardware(device: torch.device) -> str:
     return f"CPU ({kind}), {torch.get_num_threads()} thread(s)"
 
 
+def own_memory(device: torch.device) -> int:
+    """A card's bytes, in use or not. 0 for a device that shares the machine's."""
+    if device.type in ("cpu", "mps"):
+        return 0
+    return torch.get_device_module(device).get_device_properties(device).total_memory
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the hardware has bfloat16 itself: emulated, it is slower than float32."""
     if device.type == "cuda":
@@ -79,9 +86,11 @@ def reproducible(device: torch.device) -> Iterator[None]:
             _set_switches(_switches)
         _users += 1
     try:
-        kind = device.type
-        casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        with torch.autocast(kind, enabled=False) if casting else nullcontext():
+        with ExitStack() as casts:
+            # The model and its copy may be on two devices, and each has an autocast of its own.
+            for kind in {"cpu", device.type, (torch.accelerator.current_accelerator() or CPU).type}:
+                if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                    casts.enter_context(torch.autocast(kind, enabled=False))
             yield
     finally:
         with _switches_lock:

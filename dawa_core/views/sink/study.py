@@ -214,7 +214,7 @@ def _alignment(trace: Trace, steps: list[Step]) -> list[float | None]:
         for n, (here, there) in enumerate(pairwise(steps))
         if there.iteration == here.iteration + 1 and there.stage == here.stage
     ]
-    job, size = trace.job, chunk_size(trace.job.data.pixels)
+    job, size = trace.job, chunk_size(trace.job.data.pixels, trace.job.device)
     for part in (moves[start : start + size] for start in range(0, len(moves), size)):
         here, there = (torch.stack([steps[n + ahead].image for n in part]) for ahead in (0, 1))
         with job.computing():

@@ -8,6 +8,7 @@ numerics, autocast, memory or speed.
 
 import os
 from collections import Counter
+from types import SimpleNamespace
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -15,6 +16,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 _setup_privateuseone_for_python_backend("sim")
 torch.__future__.set_overwrite_module_params_on_conversion(True)
+torch.sim.get_device_properties = lambda device: SimpleNamespace(total_memory=80 * 2**30)
 
 DEVICE = torch.device("sim", 0)
 HAS_FLOAT64 = os.environ.get("STAND_IN_FLOAT64") != "0"
