@@ -162,10 +162,9 @@ def quick_trials(
     ref: DefenseRef, samples: tuple[Sample, ...], threat: Threat, seed: int
 ) -> list[Trial]:
     defense, (images, labels) = ref.open(), stacked(samples)
-    blind, aware = (
-        run_attack(defense, images, labels, attack, threat.eps, steps=10, seed=seed, eot=3)
-        for attack in ("pgd", "dawa")
-    )
+    options: dict[str, Any] = {"eps": threat.eps, "norm": threat.norm, "seed": seed, "eot": 3}
+    blind = run_attack(defense, images, labels, "pgd", steps=10, **options)
+    aware = run_attack(defense, images, labels, "dawa", steps=10, **options)
     clean = verify(defense, images, labels, images)
     return [
         Trial(
