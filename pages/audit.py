@@ -3,6 +3,7 @@
 import streamlit as st
 
 from dawa_core.core.threat import Threat
+from dawa_core.data.images import encode_png
 from dawa_core.ui import controls, data_set_audit, samples, tasks, view
 from dawa_core.ui.components import panel, show
 from dawa_core.ui.recorded import show_record
@@ -64,6 +65,18 @@ def show_the_lesson(threat: Threat, has_core: bool) -> None:
             panel(shown, name)
 
 
+def offer(title: str, name: str, content: bytes | None) -> None:
+    st.download_button(
+        title,
+        content or b"",
+        name,
+        key=f"download-{title}",
+        icon=":material/download:",
+        on_click="ignore",
+        disabled=content is None,
+    )
+
+
 audit = tasks.follow("audit", audit_sample, subject, sample, controls.valid(threat), seed, level)
 if audit:
     with st.container():
@@ -72,12 +85,7 @@ if audit:
         files = audit_files(audit, sample.name, command_options(subject, sample, seed))
         with st.container(horizontal=True):
             for name, title in DOWNLOADS.items():
-                st.download_button(
-                    title,
-                    files.get(name, b""),
-                    name,
-                    key=f"download-{name}",
-                    icon=":material/download:",
-                    on_click="ignore",
-                    disabled=name not in files,
-                )
+                offer(title, name, files.get(name))
+            # The report's command names it, and a gallery's or a run's image is in no file.
+            if sample.name.lower().endswith(".png"):
+                offer("Original PNG", sample.name, encode_png(sample.image))

@@ -8,6 +8,7 @@ from dawa_core.bench.recorded import COLLECTIONS
 from dawa_core.bench.scores import lines_of
 from dawa_core.bench.tables import EXPORTS
 from dawa_core.models.bundled import DEFAULT
+from dawa_core.support.text import markdown_text
 from dawa_core.ui import controls, run_controls, view
 from dawa_core.ui.cell_images import show_cell
 from dawa_core.ui.components import banner, clickable, note, panel, part
@@ -16,7 +17,12 @@ from dawa_core.ui.runs import own_runs
 from dawa_core.views.audit.report import eps_argument
 from dawa_core.views.benchmark.figures import panels
 from dawa_core.views.benchmark.table import find_cell, table_rows
-from dawa_core.views.benchmark.words import line_verdict, not_measured, table_notes
+from dawa_core.views.benchmark.words import (
+    line_verdict,
+    made_by_another_release,
+    not_measured,
+    table_notes,
+)
 from dawa_core.views.templating import render
 
 controls.heading("How robust is this defense really?")
@@ -35,6 +41,8 @@ if run := runs.get(source):
 scores = scores_of(source)
 if not scores:
     st.stop()
+if run and (outdated := made_by_another_release(run.folder.plan())):
+    st.info(markdown_text(f"{outdated} New run measures them anew."))
 
 every_line = lines_of(scores)
 budgets = {eps_argument(t): t for t in sorted({s.cell.threat for s in scores}, key=lambda t: t.eps)}

@@ -1,10 +1,15 @@
 """What a page says about the link that opened it, and about the run that an image came from."""
 
+import base64
+import json
 import re
+import shlex
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+from browsing import eventually
 from in_process_pages import components, markup
 from toys import GREY, run_in_process, trap
 
@@ -14,7 +19,10 @@ from dawa_core.bench.recorded import measured
 from dawa_core.core.threat import Threat
 from dawa_core.models.bundled import DEFAULT
 from dawa_core.ui import recorded
+from dawa_core.ui.page_run import PageRun
 from dawa_core.views.audit import inflation
+from dawa_core.views.audit.report import audit_files
+from dawa_core.views.audit.study import audit_sample, command_options
 from dawa_core.views.benchmark.table import find_cell
 from dawa_core.views.budget.words import check_rows, check_verdict
 from dawa_core.views.hard_label import study as hard_label
@@ -34,20 +42,63 @@ def _short_studies(monkeypatch):
     ("page", "name", "noun"),
     [
         ("benchmark", "run", "run"),
+        ("audit", "data", "data set"),
+        ("audit", "rival", "defense"),
         ("attack", "defense", "defense"),
         ("attack", "attack", "attack"),
         ("attack", "disguise", "disguise"),
     ],
 )
 def test_a_link_to_what_is_not_here_says_so_until_it_is_answered(open_page, page, name, noun):
-    app = open_page(page, steps=1, **{name: "lost"})
+    app = open_page(page, steps=1, subject="data", **{name: "lost"})
     for _ in range(2):
         (warning,) = app.warning
-        assert warning.value.startswith(f"There is no {noun} lost here, so this page shows “")
+        assert warning.value.startswith(f"There is no {noun} lost here, so this page shows ")
         app.run()
     app.button(key=f"missing-{name}").click().run()
     assert not app.warning
     assert name not in app.session_state.view
+
+
+def test_a_rival_that_becomes_the_defense_is_not_called_missing(open_page):
+    assert not open_page("audit", subject="data", defense=UNDEFENDED, rival=UNDEFENDED).warning
+
+
+def test_another_releases_run_says_so_and_can_be_made_again(open_page, tmp_path):
+    def pressed(app, label):
+        next(button for button in app.button if button.label == label).click().run()
+        eventually(lambda: not any(run.is_running for run in stored()))
+        return app.run()
+
+    def stored():
+        return sorted(PageRun.all_in(tmp_path, "**/runs/*"), key=lambda run: run.path.name)
+
+    app = open_page("audit", subject="data", defense=UNDEFENDED, limit=1)
+    assert not pressed(app, "Start the audit").info
+    (first,) = stored()
+    plan = json.loads((first.path / "run.json").read_text()) | {"build": "other"}
+    plan["provenance"]["versions"]["dawa-lab"] = "0.2.0"
+    (first.path / "run.json").write_text(json.dumps(plan))
+    assert "computed by DAWA Lab 0.2.0" in app.run().info[0].value
+    assert not pressed(app, "Audit again").info
+    assert [run.folder.is_complete for run in stored()] == [True, True]
+
+    shutil.copytree(first.path, tmp_path / "dawa-lab" / "runs" / "old")
+    assert "computed by DAWA Lab 0.2.0" in open_page("benchmark", run="old").info[0].value
+    assert not open_page("benchmark").info
+
+
+def test_the_command_in_a_gallery_images_report_runs_on_the_image_in_it(tmp_path, monkeypatch):
+    ref = DefenseRef(UNDEFENDED, UNDEFENDED)
+    sample = gallery_samples(ref)[5]
+    audit = next(audit_sample(ref, sample, Threat(), 0, "standard", no_progress))
+    files = audit_files(audit, sample.name, command_options(ref, sample, 0))
+    link = re.search(r'base64,([^"]+)" download="([^"]+)"', files["report.html"].decode())
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / link[2]).write_bytes(base64.b64decode(link[1]))
+    first = json.loads(files["audit.json"])
+    _, printed, _ = run_in_process(*shlex.split(first["command"])[1:], "--json")
+    assert json.loads(printed)["provenance"]["pixel_hash"] == first["provenance"]["pixel_hash"]
 
 
 def test_hard_label_keeps_the_examples_disguise_for_another_defense(open_page):

@@ -11,6 +11,7 @@ from dawa_core.bench.plan import PlannedDefense
 from dawa_core.core.threat import Threat
 from dawa_core.data.datasets import Dataset, load_dataset
 from dawa_core.support.errors import DawaError
+from dawa_core.support.text import markdown_text
 from dawa_core.ui import catalogue, controls, run_controls, runs, samples, view
 from dawa_core.ui.components import clickable, note
 from dawa_core.ui.guard import is_shared
@@ -20,6 +21,7 @@ from dawa_core.views.audit.data_set import report
 from dawa_core.views.audit.data_set.figures import curve_figure
 from dawa_core.views.audit.data_set.record import read_record
 from dawa_core.views.audit.data_set.words import Record
+from dawa_core.views.benchmark.words import made_by_another_release
 from dawa_core.views.subjects import DefenseRef
 from dawa_core.views.templating import render
 
@@ -92,14 +94,21 @@ def _images(ref: DefenseRef, source: str, limit: int) -> Dataset:
 
 
 def show(defense: DefenseRef, threat: Threat | DawaError, level: str, seed: int) -> None:
-    with controls.row():
+    bar = controls.row()
+    with bar:
         data, limit, defenses = _choose_data(), _choose_limit(), _choose_rival(defense)
-        request = _Request(defenses, data, limit, controls.valid(threat), level, seed)
-        run = request.find_run()
-        pressed = not run and st.button("Start the audit", type="primary")
-    controls.explain_disguise(defense)
-    if pressed:
-        _start(request)
+    request = _Request(defenses, data, limit, controls.valid(threat), level, seed)
+    run = request.find_run()
+    outdated = run and run.folder.is_complete and made_by_another_release(run.folder.plan())
+    with st.container(key="status-start"):  # Always one element, so the audit keeps its place.
+        controls.explain_disguise(defense)
+        if outdated:
+            st.info(markdown_text(f"{outdated} Press Audit again for new ones."))
+        if outdated or not run:
+            may_start = run_controls.may_start(list(defenses.values()), data)
+            label = "Audit again" if outdated else "Start the audit"
+            if bar.button(label, type="primary", disabled=not may_start):
+                _start(request)
     if not run:
         note(
             "You get the robust accuracy, the evidence for it, accuracy at every ε, and a report "
@@ -119,7 +128,8 @@ def _choose_data() -> str:
         view.update(data=next((name for name, src in offered.items() if src == added), None))
     if not is_shared():
         offered |= run_controls.DOWNLOADS
-    name = view.select("Data set", "data", {name: name for name in offered}, width=250)
+    names = {name: name for name in offered}
+    name = view.select("Data set", "data", names, noun="data set", width=250)
     with st.popover("Your data set", icon=":material/upload:"):
         run_controls.data_uploader("audit-data")
     return offered[name]
@@ -138,6 +148,8 @@ def _choose_rival(defense: DefenseRef) -> dict[str, DefenseRef]:
     own = {name: ref for name, ref in offered.items() if ref == defense}
     others = {"": "No other defense"} | {name: name for name in offered if name not in own}
     rival = view.select("Compare with", "rival", others, width=250)
+    if (wanted := view.get("rival")) and wanted not in offered:
+        view.say_missing("defense", "rival", "no comparison")
     return own | ({rival: offered[rival]} if rival else {})
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from dawa_core.bench.plan import Plan
 from dawa_core.bench.published import SOURCE
 from dawa_core.bench.scores import Line, Score
 from dawa_core.core.layout import State
 from dawa_core.core.threat import Threat
 from dawa_core.support.errors import DawaError
+from dawa_core.support.release import build
 from dawa_core.support.text import counted
 from dawa_core.views.benchmark.table import TableRow
 from dawa_core.views.sentence import STATE_WORDS, Sentence, price_of_rejection
@@ -78,6 +80,13 @@ def line_verdict(line: Line) -> Sentence:
         )
         return Sentence(State.SINK, headline, detail)
     return Sentence(State.TRUE if worst.value else State.BROKEN, headline, detail)
+
+
+def made_by_another_release(plan: Plan) -> str:
+    """What to say above a stored run that this program did not compute. Else nothing."""
+    if plan.build == build():
+        return ""
+    return f"These figures were computed by {plan.maker}, whose attacks may differ from today's."
 
 
 def not_measured(line: Line, defense: str, eps: str, norm: str) -> str:
