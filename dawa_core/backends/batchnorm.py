@@ -48,20 +48,26 @@ def find_fusable_pairs(module: nn.Module, probe: Tensor) -> list[LayerPair]:
 
 def fuse_pairs(module: nn.Module, pairs: list[LayerPair]) -> nn.Module:
     """Fuse each norm's running statistics into its convolution, in place."""
-    for convolution_name, norm_name in pairs:
-        convolution: Any = module.get_submodule(convolution_name)
-        norm: Any = module.get_submodule(norm_name)
-        convolution.weight, convolution.bias = fuse_conv_bn_weights(
-            convolution.weight,
-            convolution.bias,
-            norm.running_mean,
-            norm.running_var,
-            norm.eps,
-            norm.weight,
-            norm.bias,
-        )
-        module.set_submodule(norm_name, nn.Identity())
+    for pair in pairs:
+        convolution = module.get_submodule(pair[0])
+        convolution.weight, convolution.bias = fused_weights(module, pair)
+        module.set_submodule(pair[1], nn.Identity())
     return module
+
+
+def fused_weights(module: nn.Module, pair: LayerPair) -> tuple[nn.Parameter, nn.Parameter]:
+    """The weight and bias of one convolution that does the work of both layers."""
+    convolution: Any = module.get_submodule(pair[0])
+    norm: Any = module.get_submodule(pair[1])
+    return fuse_conv_bn_weights(
+        convolution.weight,
+        convolution.bias,
+        norm.running_mean,
+        norm.running_var,
+        norm.eps,
+        norm.weight,
+        norm.bias,
+    )
 
 
 def _count_readers(output: Tensor) -> Counter[Any]:

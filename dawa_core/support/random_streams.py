@@ -12,6 +12,7 @@ import torch
 from dawa_core.support.hashes import seeded_generator
 
 _GLOBAL_GENERATORS = threading.RLock()
+_thread = threading.local()
 
 
 class RandomStream:
@@ -40,6 +41,9 @@ class RandomStream:
 
     def attempts(self, draws: bool) -> Iterator[AbstractContextManager[None]]:
         """Do the work in each of these. What has never drawn is first tried with no lock."""
+        if getattr(_thread, "leaves_generators", False):
+            yield nullcontext()
+            return
         if draws or self.was_used:
             yield self.active()
             return
@@ -63,6 +67,17 @@ class RandomStream:
         np.random.seed(self._seed % 2**32)
         for generator in _torch_generators():
             generator.manual_seed(self._seed)
+
+
+@contextmanager
+def generators_untouched() -> Iterator[None]:
+    """While a GPU records a graph, no stream may draw, nor this thread's even read a generator."""
+    with _GLOBAL_GENERATORS:
+        _thread.leaves_generators = True
+        try:
+            yield
+        finally:
+            _thread.leaves_generators = False
 
 
 def generators_now() -> list[object]:

@@ -2,26 +2,30 @@
 
 Importing it registers it for the whole process, and torch.accelerator then reports it. Like CUDA,
 it refuses mixed devices, device indices into CPU tensors and CPU generators. With
-STAND_IN_FLOAT64=0 it refuses float64 and two operations, like MPS. It shows nothing of a real GPU's
-numerics, autocast, memory or speed.
+STAND_IN_FLOAT64=0 it refuses float64 and two operations, like MPS. It has autocast to float16 for
+the commonest operations, and graphs. It shows nothing of a real GPU's kernels, memory or speed.
 """
 
 import os
 from collections import Counter
 from types import SimpleNamespace
 
+import stand_in_graphs
 import torch
+from stand_in_graphs import Graph
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("sim")
 torch.__future__.set_overwrite_module_params_on_conversion(True)
 torch.sim.get_device_properties = lambda device: SimpleNamespace(total_memory=80 * 2**30)
+torch.sim.get_amp_supported_dtype = lambda: [torch.float16]
+stand_in_graphs.add_to(torch.sim)
 
 DEVICE = torch.device("sim", 0)
 HAS_FLOAT64 = os.environ.get("STAND_IN_FLOAT64") != "0"
 COUNT = Counter()
-"""Its waits, operations and convolutions so far."""
+"""Its waits, operations and convolutions so far, and the images convolved in each precision."""
 CALLS = None
 """While this is a list, each operation is added to it, with its shapes and Python numbers."""
 
@@ -34,6 +38,7 @@ _INDEXING = {
 }
 _NOT_ON_MPS = {aten.take.default, aten.mode.default}
 _WAITING = {
+    aten._linalg_check_errors.default,
     aten._local_scalar_dense.default,
     aten._unique2.default,
     aten.equal.default,
@@ -61,8 +66,7 @@ class Sim(torch.Tensor):
         return format(self.host, spec)
 
     def tolist(self):
-        COUNT["waits"] += 1
-        return self.host.tolist()
+        return self.cpu().tolist()
 
     def new_tensor(self, data, **options):
         return self.host.new_tensor(data, **options).to(DEVICE)
@@ -81,11 +85,14 @@ class Sim(torch.Tensor):
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
         to_cpu = kwargs.get("device") is not None and kwargs["device"].type == "cpu"
-        COUNT["waits"] += _obey_the_rules(func, args, kwargs) or (
-            to_cpu and func is aten._to_copy.default
-        )
+        waits = _obey_the_rules(func, args, kwargs) or (to_cpu and func is aten._to_copy.default)
+        if waits and Graph.capturing:
+            Graph.capturing.refuse()
+        COUNT["waits"] += waits
         COUNT["operations"] += not func.is_view
-        COUNT["convolutions"] += func is aten.convolution.default
+        if func is aten.convolution.default:
+            COUNT["convolutions"] += 1
+            COUNT[f"images in {args[0].dtype}"] += len(args[0])
         given = tree_leaves((args, kwargs))
         if CALLS is not None and not func.is_view:
             CALLS.append((func, [getattr(value, "shape", value) for value in given]))
@@ -93,7 +100,10 @@ class Sim(torch.Tensor):
             kwargs["device"] = torch.device("cpu")
         owners = {id(value.host): value for value in given if isinstance(value, Sim)}
         host_args, host_kwargs = tree_map(_host, (args, kwargs))
-        result = func(*host_args, **host_kwargs)
+        if Graph.capturing:
+            result = Graph.capturing.run(func, host_args, host_kwargs)
+        else:
+            result = func(*host_args, **host_kwargs)
         if to_cpu or (func is aten.copy_.default and not isinstance(args[0], Sim)):
             return result
 
@@ -157,3 +167,25 @@ _kernels = torch.library.Library("aten", "IMPL")
 _kernels.impl("empty.memory_format", _empty, "PrivateUse1")
 _kernels.impl("empty_strided", _empty_strided, "PrivateUse1")
 _kernels.impl("_copy_from", _copy_from, "PrivateUse1")
+
+
+def _casting(func, dtype):
+    def cast(value):
+        is_float = isinstance(value, torch.Tensor) and value.dtype in (torch.half, torch.float)
+        return value.to(dtype) if is_float else value
+
+    def kernel(*args, **kwargs):
+        with torch.autocast("sim", torch.float16, enabled=False):
+            return func(*tree_map(cast, args), **tree_map(cast, kwargs))
+
+    return kernel
+
+
+_casts = torch.library.Library("_", "IMPL")
+_casts.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+for _dtype, _operations in {
+    torch.float16: [aten.conv2d.default, aten.linear.default, aten.matmul.default],
+    torch.float32: [aten.softmax.int, aten.log_softmax.int, aten.layer_norm.default],
+}.items():
+    for _operation in _operations:
+        _kernels.impl(_operation, _casting(_operation, _dtype), "AutocastPrivateUse1")
