@@ -13,6 +13,8 @@ from dawa_core.views.templating import render
 controls.heading("Which defenses are here?")
 
 chosen = view.get("defense") or DEFAULT
+if chosen not in catalogue.defenses():
+    view.say_missing("defense", "defense", DEFAULT)
 name = chosen if chosen in BUNDLED else DEFAULT
 overview, detail = st.columns([6, 5], gap="medium")
 

@@ -68,6 +68,8 @@ def test_a_year_old_upload_and_run_show_under_both_names_and_in_any_browser(brow
 
     stranger = new_visitor(browser)
     assert stranger.goto(f"{url}/?owner=guess").status == 403
+    stranger.goto(f"{url}/?steps=1&sample={IMAGE}")
+    expect(stranger.get_by_text(f"There is no image {IMAGE} here")).to_be_visible()
     stranger.goto(f"{url}/defenses")
     expect(stranger.get_by_text("You have none here.")).to_be_visible()
     expect(stranger.get_by_text("open the link that DAWA Lab printed")).to_be_visible()

@@ -4,6 +4,8 @@ import json
 import shutil
 
 from browsing import ROOT, eventually
+from streamlit.testing.v1 import AppTest
+from toys import run_in_process
 
 from dawa_core.ui.page_run import PageRun, Stop
 from dawa_core.ui.run_settings import RunSettings
@@ -37,6 +39,48 @@ def test_settings_of_version_1_give_their_arguments_back_and_survive_storing(tmp
     assert PageRun.create(tmp_path, settings).settings == settings
 
 
+def offered(run):
+    """What the page says of a stopped run, and its buttons."""
+
+    def page(run):
+        from dawa_core.ui import run_controls
+
+        run_controls.status(run)
+
+    app = AppTest.from_function(page, args=(run,), default_timeout=120).run()
+    return app.warning[0].value.replace("\\", ""), [button.label for button in app.button]
+
+
+def unfinished(path):
+    """A run that was killed just after it had stored its plan."""
+    run = PageRun.create(
+        path, RunSettings(["cifar10/undefended"], "gallery", ["pgd"], [0.01], 2, 0)
+    )
+    assert run_in_process("bench", *run.settings.arguments(path))[0] == 0
+    (path / "outcomes.npz").unlink()
+    assert offered(run)[1] == ["Resume"]
+    return run, json.loads((path / "run.json").read_text())
+
+
+def test_a_run_of_another_release_offers_to_run_again(tmp_path):
+    run, _ = unfinished(tmp_path)
+    shutil.copy(ROOT / "tests" / "released" / "run" / "run.json", tmp_path)
+    message, buttons = offered(run)
+    assert ("begun by DAWA Lab 0.1.0" in message, buttons) == (True, ["Run again"])
+
+
+def test_a_run_whose_model_has_changed_is_computed_anew_only_when_asked(tmp_path):
+    run, plan = unfinished(tmp_path)
+    weights, plan["entrants"][0]["weight_hash"] = plan["entrants"][0]["weight_hash"], "0" * 64
+    (tmp_path / "run.json").write_text(json.dumps(plan))
+    finish(run)
+    message, buttons = offered(run)
+    assert message.startswith("The run was begun with other weights. It can only be computed anew.")
+    assert buttons == ["Run again"]
+    finish(run)
+    assert (run.folder.is_complete, run.folder.plan().defenses[0].weight_hash) == (True, weights)
+
+
 def test_settings_of_a_newer_release_are_not_guessed_at(tmp_path):
     PageRun.create(tmp_path, PageRun(RELEASED / "audit").settings)
     file = tmp_path / "launch.json"
@@ -53,3 +97,4 @@ def test_a_run_that_fails_leaves_its_error_as_data(tmp_path):
     assert run.stop == Stop(error=run.stop.error, is_refused=True)
     assert run.stop.error.startswith("No data set")
     assert run.lost_files == ["removed.npz"]
+    assert offered(run)[1] == []

@@ -13,9 +13,10 @@ if __name__ == "__main__":
     run = PageRun(Path(sys.argv[1]))
     tune_memory()
     assert run.settings, "Only a run that a page started is launched."
+    again = sys.argv[2:]
     sys.argv = ["dawa", "bench", *run.settings.arguments(run.path)]  # The run records these.
     try:
         run_users_code()
-        commands_with("bench")(sys.argv[1:], standalone_mode=False)
+        commands_with("bench")([*sys.argv[1:], *again], standalone_mode=False)
     except DawaError as error:
         run.fail(error)

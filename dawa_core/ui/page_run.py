@@ -16,8 +16,9 @@ import torch
 
 from dawa_core.attacks.registry import ATTACKS
 from dawa_core.bench.folder import RunFolder
-from dawa_core.support.errors import DawaError
+from dawa_core.support.errors import DawaError, StaleRunError
 from dawa_core.support.files import write_atomically
+from dawa_core.support.release import build
 from dawa_core.support.text import counted
 from dawa_core.ui.run_settings import RunSettings, from_version_1
 from dawa_core.ui.worker import may_pass
@@ -40,6 +41,8 @@ class Stop:
     error: str | None = None
     is_refused: bool = False
     """Whether the error lies in what was asked, and so would come again."""
+    is_stale: bool = False
+    """Whether its model or loss has changed, so that only computing it anew can finish it."""
 
 
 @dataclass(frozen=True)
@@ -93,8 +96,24 @@ class PageRun:
     def stop(self) -> Stop:
         stored = _read(self.path / _STOPPED)
         return Stop(
-            stored.get("cancelled", False), stored.get("error"), stored.get("refused", False)
+            cancelled=stored.get("cancelled", False),
+            error=stored.get("error"),
+            is_refused=stored.get("refused", False),
+            is_stale=stored.get("stale", False),
         )
+
+    @property
+    def other_maker(self) -> str | None:
+        """The other release that began it, if one did."""
+        latest = self.folder.draft if self.folder.draft.exists else self.folder
+        with suppress(DawaError):  # It has no plan yet.
+            if (plan := latest.plan()).build != build():
+                return plan.maker
+        return None
+
+    @property
+    def must_start_anew(self) -> bool:
+        return self.stop.is_stale or self.other_maker is not None
 
     @property
     def title(self) -> str:
@@ -124,11 +143,13 @@ class PageRun:
         return self.folder.share_done
 
     def launch(self) -> None:
+        # With a draft, the visitor has chosen to compute it anew already.
+        again = ["--again"] if self.must_start_anew or self.folder.draft.exists else []
         (self.path / _STOPPED).unlink(missing_ok=True)
         self.folder.ask_to_cancel(False)
         with (self.path / _LOG).open("wb") as log:
             _processes[self.path] = python_process(
-                *("-m", "dawa_core.cli.page_bench", str(self.path)),
+                *("-m", "dawa_core.cli.page_bench", str(self.path), *again),
                 env={"OMP_NUM_THREADS": str(torch.get_num_threads()), "PYTHONUTF8": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -137,7 +158,8 @@ class PageRun:
 
     def fail(self, error: DawaError) -> None:
         if not self.stop.cancelled:
-            _write(self.path / _STOPPED, error=str(error), refused=not may_pass(error))
+            refused, stale = not may_pass(error), isinstance(error, StaleRunError)
+            _write(self.path / _STOPPED, error=str(error), refused=refused, stale=stale)
 
     def cancel(self) -> None:
         if self.is_running:

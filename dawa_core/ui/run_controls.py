@@ -15,7 +15,7 @@ from dawa_core.ui.run_settings import RunSettings, shared_overrides
 from dawa_core.views.defenses.advice import away_from_the_form
 from dawa_core.views.subjects import DefenseRef
 
-DATA_FORMATS = ".npz, .pt, a zip of class folders or a CIFAR batch"
+DATA_FORMATS = ".npz, .pt, Parquet, a zip of class folders or a CIFAR batch"
 _C_SWEEP = [0.1, 0.3, 1.0, 2.0, 10.0, 30.0, 100.0]
 DOWNLOADS = {f"{name} (downloads once)": name for name in ("cifar10", "cifar100")}
 
@@ -139,10 +139,9 @@ def run_list(own: dict[str, PageRun]) -> None:
         return
     with st.expander(f"Your runs: {len(own)}"):
         for name, run in own.items():
-            state = "finished" if run.folder.is_complete else f"stopped at {run.share_done():.0%}"
             with st.container(horizontal=True, vertical_alignment="center", key=f"run-{name}"):
                 st.markdown(
-                    f"**{markdown_text(run.title)}**, {'running' if run.is_running else state}  \n"
+                    f"**{markdown_text(run.title)}**, {_state(run)}  \n"
                     f":small[{markdown_text(run.description)}]",
                     width="stretch",
                 )
@@ -155,6 +154,14 @@ def run_list(own: dict[str, PageRun]) -> None:
         note(visitor.lifetime())
 
 
+def _state(run: PageRun) -> str:
+    if run.is_running:
+        return "running"
+    if run.folder.is_complete:
+        return "finished"
+    return "unfinished" if run.other_maker else f"stopped at {run.share_done():.0%}"
+
+
 def status(run: PageRun) -> None:
     # Always one element, so that what follows keeps its place.
     with st.container(key="status-run"):
@@ -165,15 +172,20 @@ def status(run: PageRun) -> None:
 
 
 def _stopped(run: PageRun) -> None:
-    done = run.share_done()
+    is_anew = run.must_start_anew
+    outlook = f"It is {run.share_done():.0%} done."
+    if is_anew:
+        outlook = "It can only be computed anew. Its results stay until the new ones are whole."
     with st.container(horizontal=True, vertical_alignment="center"):
-        st.warning(markdown_text(f"{_why_stopped(run)} It is {done:.0%} done."))
+        st.warning(markdown_text(f"{_why_stopped(run)} {outlook}"))
         buttons = st.container(width="content")
     if not run.settings or run.lost_files:
         return
     if run.stop.is_refused and not run.folder.exists:
         buttons.button("Remove this run", on_click=_delete, args=(run,))
-    elif buttons.button("Resume", type="primary", disabled=not _is_free("resume")):
+    elif buttons.button(
+        "Run again" if is_anew else "Resume", type="primary", disabled=not _is_free("resume")
+    ):
         try:
             runs.resume(run)
         except DawaError as error:
@@ -185,6 +197,8 @@ def _stopped(run: PageRun) -> None:
 def _why_stopped(run: PageRun) -> str:
     if run.lost_files:
         return f"The run cannot go on without {' and '.join(run.lost_files)}, which was removed."
+    if (maker := run.other_maker) and not run.stop.error:
+        return f"The run was begun by {maker}."
     if run.stop.cancelled:
         return "The run was cancelled."
     return away_from_the_form(run.stop.error or "The run was cut off.")

@@ -110,10 +110,10 @@ def chosen(ref: DefenseRef, default: int = 0) -> Sample:
     gallery, wanted = gallery_samples(ref), view.get("sample") or ""
     if image := own_images.by_key().get(wanted):
         return _own_sample(ref, image)
-    if wanted.startswith("own-"):
-        st.toast("That link's image is not here. Uploads are private, and expire.")
-        view.update(sample=None)
-    return {str(n): s for n, s in enumerate(gallery)}.get(wanted, gallery[default])
+    by_number = {str(number): sample for number, sample in enumerate(gallery)}
+    if wanted and wanted not in by_number:
+        view.say_missing("image", "sample", "one from the gallery")
+    return by_number.get(wanted, gallery[default])
 
 
 def strip(ref: DefenseRef, selected: Sample, marks: Marks | None = None, seed: int = 0) -> None:

@@ -8,7 +8,8 @@ from dawa_core.views.defenses.words import setting_title
 _BOXES = {flag(name): f"“{setting_title(name)}”" for name in SETTINGS}
 _SETTING = re.compile(rf"(?<![\w-])(?:{'|'.join(_BOXES)})(?![\w-])")
 _REWORDINGS = [
-    (r"outputs=.*? or (?=--outputs)", ""),
+    (r"^.* holds a run with other (.*?)\. .*", r"The run was begun with other \1."),
+    (r"outputs=.*? ?or (?=--outputs)", ""),
     (rf"Give ({_SETTING.pattern})(?: as\b|(?= \d))", r"Set \1 to"),
     (rf"give ({_SETTING.pattern})(?: as\b|(?= \d))", r"set \1 to"),
     (rf"Give (?={_SETTING.pattern})", "Set "),
