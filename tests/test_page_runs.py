@@ -89,6 +89,11 @@ def test_settings_of_a_newer_release_are_not_guessed_at(tmp_path):
     assert "newer DAWA Lab" in PageRun(tmp_path).description
 
 
+def test_a_tag_after_the_data_does_not_make_it_look_removed(tmp_path):
+    settings = RunSettings(["cifar10/undefended"], f"{tmp_path}@val", ["pgd"], [0.01], 1, 0)
+    assert PageRun.create(tmp_path / NAME, settings).lost_files == []
+
+
 def test_a_run_that_fails_leaves_its_error_as_data(tmp_path):
     data = str(tmp_path / "removed.npz")
     settings = RunSettings(["cifar10/undefended"], data, ["pgd"], [8 / 255], limit=1, seed=0)

@@ -119,7 +119,7 @@ def test_a_private_server_behind_jupyter(browser, flagship, gallery, tmp_path):
         server(DAWA_APP, "--public-url", public, "--private", port=port, log=log),
     ):
         page = new_visitor(browser)
-        page.goto(f"{public.partition('/proxy/')[0]}/?token={JUPYTER_TOKEN}")
+        page.request.get(f"{public.partition('/proxy/')[0]}/?token={JUPYTER_TOKEN}")
         attack_upload_and_download(page, printed_link(log), public, flagship, gallery)
         page.goto(f"{public}/defenses")
         expect(page.get_by_text("You own this server.")).to_be_visible()

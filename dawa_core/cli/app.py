@@ -11,6 +11,7 @@ from typer import Option
 
 from dawa_core.cli import common
 from dawa_core.data.datasets import load_dataset
+from dawa_core.data.tags import take_tags
 from dawa_core.models.bundled import BUNDLED
 from dawa_core.support.devices import DEVICE_VARIABLE, choose_device
 from dawa_core.support.errors import DawaError
@@ -104,7 +105,7 @@ def _absolute(source: str) -> str:
     """A run may be resumed by a server that was started in another folder."""
     path = Path(source).expanduser()
     is_name = source in (*BUNDLED, "gallery", "cifar10", "cifar100")
-    return str(path.absolute()) if path.exists() and not is_name else source
+    return str(path.absolute()) if take_tags(source)[0].exists() and not is_name else source
 
 
 def _free_port(host: str, ports: list[int]) -> int:

@@ -16,6 +16,7 @@ import torch
 
 from dawa_core.attacks.registry import ATTACKS
 from dawa_core.bench.folder import RunFolder
+from dawa_core.data.tags import take_tags
 from dawa_core.support.errors import DawaError, StaleRunError
 from dawa_core.support.files import write_atomically
 from dawa_core.support.release import build
@@ -89,8 +90,10 @@ class PageRun:
     def lost_files(self) -> list[str]:
         """The names of the models and data sets that it needs, and that have been removed."""
         settings = self.settings
-        sources = map(Path, [*settings.defenses, settings.data] if settings else [])
-        return [path.name for path in sources if path.is_absolute() and not path.exists()]
+        if not settings:
+            return []
+        paths = [*map(Path, settings.defenses), take_tags(settings.data)[0]]
+        return [path.name for path in paths if path.is_absolute() and not path.exists()]
 
     @property
     def stop(self) -> Stop:
