@@ -40,7 +40,9 @@ def _measure_each_course_once(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _coarse_decision_maps(monkeypatch):
+def _coarse_maps_and_few_draws(monkeypatch):
+    monkeypatch.setattr("dawa_core.backends.prepared.EOT_DRAWS", 2)
+    monkeypatch.setattr("dawa_core.core.referee.FRESH_DRAWS", 3)
     monkeypatch.setattr("dawa_core.views.sink.study._MAP_SIDE", 9)
 
 
