@@ -101,6 +101,11 @@ def test_the_command_in_a_gallery_images_report_runs_on_the_image_in_it(tmp_path
     assert json.loads(printed)["provenance"]["pixel_hash"] == first["provenance"]["pixel_hash"]
 
 
+def test_a_pages_command_keeps_a_zoo_name_whole():
+    name = "robustbench:imagenet/Linf/Wong2020Fast"
+    assert DefenseRef(name, name).options == {"defense": name}
+
+
 def test_hard_label_keeps_the_examples_disguise_for_another_defense(open_page):
     app = open_page("hard_label", queries=10)
     app.selectbox[0].select("cifar10/pgd-at").run()

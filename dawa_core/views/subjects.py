@@ -19,6 +19,7 @@ from dawa_core.models.bundled import BUNDLED
 from dawa_core.models.disguises import disguise
 from dawa_core.models.frameworks.named import names_model
 from dawa_core.models.loading import load_defense
+from dawa_core.models.zoo.entries import names_entry
 from dawa_core.support.hashes import pixel_hash
 
 _GALLERY_SIZE = 20
@@ -48,9 +49,8 @@ class DefenseRef:
     @property
     def options(self) -> dict[str, str]:
         """How a command names it, with no folder of this machine."""
-        source = (
-            self.source if self.is_bundled or names_model(self.source) else Path(self.source).name
-        )
+        is_name = self.is_bundled or names_model(self.source) or names_entry(self.source)
+        source = self.source if is_name else Path(self.source).name
         trick = {"disguise": self.disguise} if self.disguise else {}
         return {"defense": source, **dict(self.overrides), **trick}
 
