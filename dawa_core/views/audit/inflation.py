@@ -80,7 +80,13 @@ def inflation_panel(found: Inflation) -> Panel:
             _bars("Disguised", found.disguised, style.SERIES[0]),
         ],
         height=260,
-        xaxis={"range": [0, 125], "visible": False, "title": {"text": "robust accuracy, in %"}},
+        margin={"r": 68},  # For the longest bar's label.
+        annotations=[
+            style.label(0, row + 0.2, "cannot start", style.SERIES[0], xanchor="left")
+            for row, share in enumerate(found.disguised.left.values())
+            if share is None
+        ],
+        xaxis={"range": [0, 100], "visible": False, "title": {"text": "robust accuracy, in %"}},
         yaxis={"autorange": "reversed", "ticksuffix": " "},
     )
     return Panel("The gallery: whose figure rises?", " ".join(said), figure)
@@ -100,6 +106,7 @@ def _bars(name: str, figures: Figures, colour: str) -> dict[str, Any]:
         "marker": {"color": colour},
         "text": texts,
         "textposition": "outside",
+        "cliponaxis": False,
         "constraintext": "none",
         "hoverinfo": "skip",
     }
