@@ -12,6 +12,7 @@ from test_browser import plotted
 from toys import ROOT
 
 import dawa_core as dawa
+from dawa_core.core.threat import Threat
 
 HERE = ROOT / "tests" / "accelerator"
 with_and_without_float64 = pytest.mark.parametrize("float64", [True, False], ids=["cuda", "mps"])
@@ -35,7 +36,10 @@ def test_the_library_the_commands_and_the_pages_computations(float64):
 
 
 @pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="there is no chromium")
-def test_the_attack_and_audit_pages_give_the_cpus_verdicts(browser, undefended, gallery):
+def test_the_attack_and_audit_pages_give_the_cpus_verdicts(
+    browser, undefended, gallery, monkeypatch
+):
+    monkeypatch.setattr(Threat, "_drawn_one_by_one", Threat._drawn_all_at_once)  # Its starts.
     image, label, view = gallery[0][1], gallery[1][1], "defense=cifar10/undefended&sample=1"
     expected = [step.z_true for step in dawa.trace_attack(undefended, image, label, steps=3)]
     with server(**stand_in_environment()) as url:

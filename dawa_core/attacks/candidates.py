@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_dataclass
 
 from dawa_core.attacks.outcomes import Leads, StageRecord
 
@@ -74,3 +75,6 @@ class Candidates:
             whole = getattr(self, name)
             added = getattr(part, name).to(whole.device, torch.long)
             whole.copy_(whole.long().index_add(0, rows, added))
+
+
+register_dataclass(Candidates)  # So that a replay finds its tensors.

@@ -17,8 +17,9 @@ from dawa_core.attacks.loop import Ascent
 from dawa_core.attacks.outcomes import Outcomes
 from dawa_core.attacks.results import Progress
 from dawa_core.attacks.steps import Subject
-from dawa_core.backends.model import Model
+from dawa_core.backends.model import TOLERATED_ROUNDING, Model
 from dawa_core.core.goal import DEFAULT_C, Goal, Loss
+from dawa_core.core.layout import margin_of
 from dawa_core.core.tensors import as_labels
 from dawa_core.support.errors import DawaError
 from dawa_core.support.text import counted
@@ -28,6 +29,10 @@ class Run(NamedTuple):
     name: str
     loss: Loss
     targets: Tensor
+
+
+def _margin(logits: Tensor, goal: Goal) -> Tensor:
+    return margin_of(logits, goal.safe)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,13 +53,25 @@ class GradientAttack(Attack):
     def plan(self, job: Job, model: Model, batch: Batch) -> list[Run]:
         return [Run("untargeted", self.loss, batch.labels)]
 
-    def guide(self, job: Job) -> Model:
-        return job.model.guide(self.seed, self.eot, self.smooth)
+    def guide(self, job: Job, rough: bool = False) -> Model:
+        return job.model.guide(self.seed, self.eot, self.smooth, rough)
 
     def search(
         self, job: Job, batch: Batch, progress: Progress, model: Model | None = None
     ) -> Candidates:
-        model, found = model or self.guide(job), Candidates.of(batch.originals)
+        """On an accelerator, in float16 first, and again in float32 where that was too rough."""
+        if model or len(job) == 1 or not job.model.has_float16(self.smooth):
+            return self.follow(job, model or self.guide(job), batch, progress)
+        exact, half = self.guide(job), self.guide(job, rough=True)
+        found = self.follow(job, half, batch, progress)
+        if len(rows := self._settle_in_float32(job, half, exact, batch, found).nonzero()[:, 0]):
+            again = self.follow(job, exact, batch.take(rows), lambda *_: progress(1, "In float32"))
+            found.merge(again, rows)
+        return found
+
+    def follow(self, job: Job, model: Model, batch: Batch, progress: Progress) -> Candidates:
+        """Every run of the plan, along that model's gradient."""
+        found = Candidates.of(batch.originals)
         runs = self.plan(job, model, batch) * (self.restarts or 1)
         for number, ascent in self._ascents(model, batch, runs, found):
             stage = f"Run {number + 1} of {len(runs)}" if runs[1:] else "Following the gradient"
@@ -88,6 +105,27 @@ class GradientAttack(Attack):
             if count := int((held & stuck).sum()):
                 images = counted(count, "image")
                 outcomes.warnings.append(f"{code}: {images} held with {cause}. Run the audit.")
+
+    def _settle_in_float32(
+        self, job: Job, half: Model, exact: Model, batch: Batch, found: Candidates
+    ) -> Tensor:
+        """Correct what float16 found, and say which images it may have failed."""
+        in_doubt = found.nan_gradient | ~found.moved  # Their gradient was beyond its range.
+        found.nan_gradient = torch.zeros_like(in_doubt)
+        if not job.model.randomized:  # The luck of its draws would hide any rounding.
+            goal = Goal.of(exact.layout, batch.labels)
+            rough, fine = half.ask(found.images, goal, _margin), exact.ask(found.images, goal)
+            assert rough.gradient is not None
+            slope = (rough.gradient * self.threat.steepest(rough.gradient)).sum((1, 2, 3))
+            error = (rough.logits - fine.logits).abs().amax(1)
+            is_fine_enough = error <= TOLERATED_ROUNDING * self.threat.eps * slope
+            in_doubt |= ~is_fine_enough | (fine.margin <= 2 * error) | ~found.unbroken
+            # A break within float16's rounding did not stop the search, so it dates from its end.
+            when = found.gradients.where(found.unbroken, found.success_at)
+            found.margin, found.success_at = fine.margin, when.where(fine.broken, -1)
+            found.gradients += 1
+            found.queries += 1
+        return in_doubt & found.unbroken
 
     def _ascents(
         self, model: Model, batch: Batch, runs: list[Run], found: Candidates
@@ -139,12 +177,9 @@ class Dawa(GradientAttack):
         if self.target is not None:
             self.targets(job)
 
-    def search(
-        self, job: Job, batch: Batch, progress: Progress, model: Model | None = None
-    ) -> Candidates:
+    def follow(self, job: Job, model: Model, batch: Batch, progress: Progress) -> Candidates:
         """A targeted run that breaks an image on the way to its target goes on from there."""
-        model = model or self.guide(job)
-        found = super().search(job, batch, progress, model)
+        found = super().follow(job, model, batch, progress)
         if self.target is None or not len(rows := (~found.unbroken).nonzero()[:, 0]):
             return found
         targets = self.targets(job).to(rows.device)[batch.positions[rows]]

@@ -1,11 +1,12 @@
 """The one gradient loop. A page that draws one image and a run over 10,000 both go through it.
 
 Between drops, an iteration has fixed shapes, reads nothing back from the device, and takes no
-Python number that changes. Finished images stay in the batch, masked, until a smaller size fits.
+Python number that changes, so a GPU can replay it. Finished images stay in the batch, masked, until
+a smaller size fits.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,18 @@ class Iterate(NamedTuple):
     iteration: int
     images: Tensor
     answer: Answer
+
+
+class _Task(NamedTuple):
+    """What stays the same from one drop to the next."""
+
+    threat: Threat
+    project: Callable[[Tensor], Tensor]
+    goal: Goal
+    loss: Loss
+    rank_by: Loss | None
+    early_stop: bool
+    teams: Tensor | None
 
 
 @dataclass
@@ -44,6 +57,8 @@ class Ascent:
     """What the best iterate has least of, if not the margin."""
     drops: bool = True
     """Finished images leave the batch. Without it, they go on to the last iterate."""
+    teams: Tensor | None = None
+    """A number for each image. Those that share one all stop at the first break among them."""
 
     def __post_init__(self) -> None:
         self.rows = torch.arange(len(self.start), device=self.start.device)
@@ -55,26 +70,26 @@ class Ascent:
         self._dropped: list[tuple[Candidates, Tensor]] = []
 
     def __iter__(self) -> Iterator[Iterate]:
-        originals, goal, x = self.originals, self.goal, self.start
-        x_previous, project = x, self.threat.projector(originals)
+        model, task = self.model, self._task()
+        x = x_previous = self.start
         counter = torch.arange(self.steps + 1, device=x.device)
         betas = self.reach * step_size(counter, self.steps, self.threat.eps)
         nus = torch.where(counter > 0, self.nu, 1.0)
-        for iteration, (i, beta, nu) in enumerate(zip(counter, betas, nus, strict=True)):
-            answer = self.model.ask(x, goal, self.loss if iteration < self.steps else None)
-            direction = None if answer.gradient is None else self.threat.steepest(answer.gradient)
-            self._note(i, x, goal, answer, direction)
+        for iteration, (i, beta, nu) in enumerate(zip(counter[:-1], betas, nus, strict=False)):
+            x_next, answer, self.best, self.active = model.replays.run(
+                _iterate, model, x, x_previous, i, beta, nu, task, self.best, self.active
+            )
             yield Iterate(iteration, x, answer)
-            if direction is None:
-                return
-            x, x_previous = step(x, x_previous, direction, beta, nu, project), x
+            x, x_previous = x_next, x
             looks = self.drops and iteration % drop_interval(x.device) == 0
             if looks and (kept := self._drop()) is not None:
                 if not len(kept):
                     return
-                originals, goal = originals[kept], goal[kept]
-                x, x_previous = x[kept], x_previous[kept]
-                project = self.threat.projector(originals)
+                x, x_previous, task = x[kept], x_previous[kept], self._task()
+        answer = model.ask(x, task.goal)
+        best = replace(self.best, queries=self.best.queries + self.active)
+        self.best, self.active = _note(counter[-1], x, answer, task, best, self.active)
+        yield Iterate(self.steps, x, answer)
 
     def result(self) -> Candidates:
         whole = Candidates.of(self.start)
@@ -84,28 +99,18 @@ class Ascent:
         whole.queries *= self.model.passes
         return whole
 
-    def _note(
-        self, i: Tensor, x: Tensor, goal: Goal, answer: Answer, direction: Tensor | None
-    ) -> None:
-        best, active = self.best, self.active
-        margin = self.rank_by(answer.logits, goal) if self.rank_by else answer.margin
-        first_break = active & answer.broken & best.unbroken
-        better = first_break | (active & (margin < best.margin))
-        best.images = x.where(better.view(-1, 1, 1, 1), best.images)
-        best.margin = margin.where(better, best.margin)
-        best.success_at = i.where(first_break, best.success_at)
-        if answer.gradient is None or direction is None:
-            best.queries += active
-        else:
-            best.gradients += active
-            best.moved |= direction.abs().amax((1, 2, 3)) > 0
-            best.nan_gradient |= active & answer.gradient.sum((1, 2, 3)).isnan()
-        if self.early_stop:
-            self.active = active & ~first_break
+    def _task(self) -> _Task:
+        rows = self.rows if self._dropped else slice(None)
+        project, teams = self.threat.projector(self.originals[rows]), None
+        if self.teams is not None:  # Numbered anew, so that each is a place in the batch.
+            teams = self.teams[rows].unique(return_inverse=True)[1]
+        return _Task(
+            self.threat, project, self.goal[rows], self.loss, self.rank_by, self.early_stop, teams
+        )
 
     def _drop(self) -> Tensor | None:
         """The places of the images that stay, if the active ones fit a smaller batch."""
-        size = self.model.batcher.padded(int(self.active.sum()))
+        size = self.model.batcher.room_for(int(self.active.sum()))
         if size >= len(self.rows):
             return None
         order = self.active.byte().argsort(descending=True, stable=True)
@@ -113,3 +118,51 @@ class Ascent:
         self._dropped.append((self.best[gone], self.rows[gone]))
         self.best, self.rows, self.active = self.best[kept], self.rows[kept], self.active[kept]
         return kept
+
+
+def _iterate(
+    model: Model,
+    x: Tensor,
+    x_previous: Tensor,
+    i: Tensor,
+    beta: Tensor,
+    nu: Tensor,
+    task: _Task,
+    best: Candidates,
+    active: Tensor,
+) -> tuple[Tensor, Answer, Candidates, Tensor]:
+    """One iteration: the next iterate, the answer at this one, the best so far, and who goes on."""
+    answer = model.ask(x, task.goal, task.loss)
+    assert answer.gradient is not None
+    direction = task.threat.steepest(answer.gradient)
+    best = replace(
+        best,
+        gradients=best.gradients + active,
+        moved=best.moved.logical_or(direction.abs().amax((1, 2, 3))),
+        nan_gradient=best.nan_gradient | (active & answer.gradient.sum((1, 2, 3)).isnan()),
+    )
+    best, active = _note(i, x, answer, task, best, active)
+    return step(x, x_previous, direction, beta, nu, task.project), answer, best, active
+
+
+def _note(
+    i: Tensor, x: Tensor, answer: Answer, task: _Task, best: Candidates, active: Tensor
+) -> tuple[Candidates, Tensor]:
+    """Keep each image's first break or lowest margin. Gives those, and who is still active."""
+    margin = task.rank_by(answer.logits, task.goal) if task.rank_by else answer.margin
+    first_break = active & answer.broken
+    if not task.early_stop:  # Otherwise, no active image has been broken.
+        first_break &= best.unbroken
+    better = first_break | (active & (margin < best.margin))
+    best = replace(
+        best,
+        images=x.where(better.view(-1, 1, 1, 1), best.images),
+        margin=margin.where(better, best.margin),
+        success_at=i.where(first_break, best.success_at),
+    )
+    if task.teams is not None:
+        breaks = torch.zeros_like(task.teams).index_add_(0, task.teams, first_break.long())
+        active = active & (breaks[task.teams] == 0)
+    elif task.early_stop:
+        active = active ^ first_break
+    return best, active

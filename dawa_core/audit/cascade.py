@@ -19,6 +19,7 @@ from dawa_core.attacks.job import Batch, Job
 from dawa_core.attacks.loop import Ascent
 from dawa_core.attacks.outcomes import MOST_LEADS, Leads, StageRecord
 from dawa_core.attacks.results import Progress, part_of
+from dawa_core.backends.model import TOLERATED_ROUNDING, Model
 from dawa_core.core.goal import Goal
 from dawa_core.core.threat import Threat
 
@@ -26,8 +27,6 @@ TARGETS = 9
 _LEAST_GROUP, _BATCHES_IN_A_GROUP = 64, 2
 _ALL = 2**31
 _SHARPER = 6
-# As a share of the drop. At a tiny ε, bfloat16's rounding would drown what the attack gains.
-_TOLERATED_ROUNDING = 0.02
 
 
 @dataclass(frozen=True)
@@ -110,8 +109,17 @@ class Cascade:
         """What each pair's last round took off its gap, as a share of its drop."""
         self.promise = torch.zeros_like(self.gap)
         """The drop that each pair's first gradient promises."""
-        self.points: dict[int, Tensor] = {}
-        """Where a pair goes on from. Most never have one, since their image breaks first."""
+        # A CPU commits only the memory that is written, and most pairs never get a point.
+        self._points = batch.originals.new_empty(len(self.image), *batch.originals.shape[1:])
+        self._has_point = torch.zeros_like(self.gap, dtype=torch.bool)
+        self._in_float16, self._is_aided = job.model.has_float16(), job.model.smooth is not None
+        self._needs_float32 = torch.zeros_like(self.found.moved)
+        """The images for which float16 has proved too rough."""
+
+    def go_on_from(self, pairs: Tensor | slice, points: Tensor) -> None:
+        """Where those pairs' next round starts. Until they are told, it is the clean image."""
+        self._points[pairs] = points
+        self._has_point[pairs] = torch.ones_like(self._has_point[pairs])
 
     @property
     def closeness(self) -> Tensor:
@@ -178,49 +186,57 @@ class Cascade:
         if not len(pairs):
             return
         started, before = time.perf_counter(), self._totals()
-        size = min(
-            _BATCHES_IN_A_GROUP * self.fast.batcher.size, max(len(self.batch.labels), _LEAST_GROUP)
-        )
-        groups = pairs.split(size)
-        for number, group in enumerate(groups):
-            progress(number / len(groups), plan.name)
-            group = group[self.found.unbroken[self.image[group]]]
-            if len(group) and not plan.steps:
-                self._screen(group)
-            elif len(group):
-                self._ascend(plan, group, part_of(progress, number, len(groups)))
+        if plan.exact or not self._in_float16:
+            self._run_in_groups(plan, pairs, progress, plan.exact)
+        else:
+            gaps, rows = self.gap.clone(), self.image[pairs]
+            self._run_in_groups(plan, pairs[~self._needs_float32[rows]], progress, exact=False)
+            again = pairs[self._needs_float32[rows]]  # With any that this very round has shown.
+            self.gap[again] = gaps[again]
+            self._run_in_groups(plan, again, lambda _, name: progress(1, name), exact=True)
         broken, gradients, queries = (self._totals() - before).tolist()
         attacked, seconds = len(self.image[pairs].unique()), time.perf_counter() - started
         self.found.stages.append(
             StageRecord(plan.name, attacked, broken, gradients, queries, seconds)
         )
 
+    def _run_in_groups(self, plan: Round, pairs: Tensor, progress: Progress, exact: bool) -> None:
+        size = _BATCHES_IN_A_GROUP * self.fast.batcher.size
+        if pairs.is_cpu:  # Each pair costs it time, and one group's breaks spare the next.
+            size = min(size, max(len(self.batch.labels), _LEAST_GROUP))
+        groups = pairs.split(size) if len(pairs) else ()
+        for number, group in enumerate(groups):
+            progress(number / len(groups), plan.name)
+            group = group[self.found.unbroken[self.image[group]]]
+            model = self.exact if exact else self.fast
+            if len(group) and not plan.steps:
+                self._screen(model, group)
+            elif len(group):
+                self._ascend(model, plan, group, part_of(progress, number, len(groups)))
+
     def _totals(self) -> Tensor:
         counts = ~self.found.unbroken, self.found.gradients, self.found.queries
         return torch.stack([count.sum() for count in counts])
 
     def _points_of(self, pairs: Tensor) -> Tensor:
-        points = self.batch.originals[self.image[pairs]]
-        for row, pair in enumerate(pairs.tolist()):
-            if pair in self.points:
-                points[row] = self.points[pair]
-        return points
+        originals = self.batch.originals[self.image[pairs]]
+        return self._points[pairs].where(self._has_point[pairs].view(-1, 1, 1, 1), originals)
 
-    def _screen(self, pairs: Tensor) -> None:
+    def _screen(self, model: Model, pairs: Tensor) -> None:
         """The steepest step from the clean image is where each pair's next round starts."""
         rows, goal = self.image[pairs], self.goal[pairs]
         originals = self.batch.originals[rows]
-        gradient = self.fast.ask(originals, goal, losses.pair_margin).gradient
+        gradient = model.ask(originals, goal, losses.pair_margin).gradient
         assert gradient is not None
         step = self.threat.eps * self.threat.steepest(gradient)
         points = self.threat.project(originals + step, originals)
-        self.points.update(zip(pairs.tolist(), points, strict=True))
-        promise = (gradient * (points - originals)).sum((1, 2, 3)) / self.fast.passes
+        self.go_on_from(pairs, points)
+        promise = (gradient * (points - originals)).sum((1, 2, 3)) / model.passes
         self.promise[pairs] = promise.nan_to_num(0, 0, 0)
-        self.found.gradients.index_add_(0, rows, torch.full_like(rows, self.fast.passes))
+        self.found.gradients.index_add_(0, rows, torch.full_like(rows, model.passes))
 
-    def _ascend(self, plan: Round, pairs: Tensor, progress: Progress) -> None:
-        model, rows = self.exact if plan.exact else self.fast, self.image[pairs]
+    def _ascend(self, model: Model, plan: Round, pairs: Tensor, progress: Progress) -> None:
+        rows = self.image[pairs]
         originals = self.batch.originals[rows]
         if plan.fresh_start:
             start = self.threat.random_start(originals, self.seed, self._rounds_run)
@@ -239,22 +255,28 @@ class Cascade:
             steps=plan.steps,
             reach=plan.reach,
             rank_by=gap,
+            teams=rows,  # One pair's break ends its image's other pairs.
         )
-        breaks = torch.zeros_like(self.batch.labels)
         for iteration, _, _ in ascent:
-            # One pair's break ends its image's other pairs.
-            breaks.index_add_(0, rows[ascent.rows], (~ascent.best.unbroken).long())
-            ascent.active &= breaks[rows[ascent.rows]] == 0
             progress(iteration / (plan.steps + 1), plan.name)
-        self._settle(pairs, ascent.result())
+        best, is_float16 = ascent.result(), self._in_float16 and model is self.fast
+        if is_float16:  # A gradient beyond its range says nothing about the model.
+            self._doubt_float16(rows, best.nan_gradient | ~best.moved)
+            best.nan_gradient.zero_()
+        chosen, logits = self._settle(pairs, best)
+        if is_float16 and not self.randomized:
+            self._check_float16(pairs[chosen], best[chosen], logits)
+        elif pairs.is_cpu and not self.randomized and self.real.layout == self.fast.layout:
+            self._check_bfloat16(pairs[chosen], best.margin[chosen], logits)
 
-    def _settle(self, pairs: Tensor, best: Candidates) -> None:
+    def _settle(self, pairs: Tensor, best: Candidates) -> tuple[Tensor, Tensor]:
+        """Take in a run. Gives the place of each image's candidate, and its real logits."""
         rows, before = self.image[pairs], self.gap[pairs]
         self.found.add_costs(best, rows)
         better = best.margin < before
-        self.gap[pairs[better]] = best.margin[better]
-        going_on = better & best.unbroken
-        self.points.update(zip(pairs[going_on].tolist(), best.images[going_on], strict=True))
+        self.gap[pairs] = best.margin.where(better, before)
+        going_on = (better & best.unbroken).nonzero()[:, 0]
+        self.go_on_from(pairs[going_on], best.images[going_on])
         drop = (self.clean_gap - self.gap)[pairs].clamp(min=1e-30)
         self.gain[pairs] = ((before - self.gap[pairs]) / drop).nan_to_num(0, 0, 0)
         # One candidate for each image: a break if a pair met one, else its smallest gap.
@@ -263,11 +285,26 @@ class Cascade:
         first = torch.ones_like(order, dtype=torch.bool)
         first[1:] = rows[order][1:] != rows[order][:-1]
         chosen = order[first]
-        logits = self._offer(rows[chosen], best.images[chosen])
-        if self.real.layout == self.fast.layout and not self.randomized:
-            error = gap(logits, self.goal[pairs[chosen]]) - best.margin[chosen]
-            if (error.abs() / drop[chosen]).cpu().nanmedian() > _TOLERATED_ROUNDING:
-                self.fast = self.exact
+        return chosen, self._offer(rows[chosen], best.images[chosen])
+
+    def _check_float16(self, pairs: Tensor, best: Candidates, logits: Tensor) -> None:
+        """Image by image, so that a hard one sends no other back to float32."""
+        rows, goal = self.image[pairs], self.goal[pairs]
+        if self._is_aided:  # The real output is not the one that was followed.
+            logits = self.exact.ask(best.images, goal).logits
+        drop = (self.clean_gap - self.gap).view(-1, len(self.batch.labels)).amax(0)[rows]
+        error = (gap(logits, goal) - best.margin).abs()
+        self._doubt_float16(rows, error > TOLERATED_ROUNDING * drop)
+
+    def _doubt_float16(self, rows: Tensor, failed: Tensor) -> None:
+        count = torch.zeros_like(self.batch.labels).index_add_(0, rows, failed.long())
+        self._needs_float32 |= count > 0
+
+    def _check_bfloat16(self, pairs: Tensor, gaps: Tensor, logits: Tensor) -> None:
+        """It is too coarse to be judged by one image, so the median decides for the chunk."""
+        drop = (self.clean_gap - self.gap)[pairs].clamp(min=1e-30)
+        if ((gap(logits, self.goal[pairs]) - gaps).abs() / drop).nanmedian() > TOLERATED_ROUNDING:
+            self.fast = self.exact
 
     def _offer(self, rows: Tensor, images: Tensor) -> Tensor:
         """Keep each image that the real model finds better than its row's. Gives its logits."""

@@ -55,7 +55,9 @@ def look_for_the_sink(audit: AuditState, progress: Progress) -> None:
         return
     # MIFPE is blind to the sink like PGD, and unlike it is not misled by the logits' scale.
     blind = GradientAttack(threat=audit.threat, seed=audit.seed, loss=losses.mifpe, steps=_STEPS)
-    search = partial(blind.search, job, model=job.model.guide(audit.seed, rough=True))
+    # With float16, the attack chooses its precision itself.
+    guide = None if job.model.has_float16() else job.model.guide(audit.seed, rough=True)
+    search = partial(blind.search, job, model=guide)
     found = audit.attack("Conventional attack", search, rows, progress, size=_IMAGES)
     states = found.verdict.state[rows]
     standing, left = int(is_safe(states).sum()), int(audit.outcomes.robust[rows].sum())

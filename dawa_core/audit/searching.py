@@ -119,7 +119,7 @@ def _going_on_from(leads: Leads, audit: AuditState) -> Search:
         targets = leads.targets[:, None].to(device)
         cascade = Cascade(inspection.job, audit.threat, batch, inspection.c, audit.seed, 0, targets)
         cascade.gap = leads.gaps.to(device, copy=True)
-        cascade.points = dict(enumerate(leads.points.to(device)))
+        cascade.go_on_from(slice(None), leads.points.to(device))
         cascade.run(_CONVERGENCE, progress, cascade.closest_pairs())
         cascade.found.details["gain"] = cascade.gain
         return replace(cascade.found, stages=[])

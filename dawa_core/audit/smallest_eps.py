@@ -20,7 +20,7 @@ from dawa_core.attacks.results import Progress, no_progress
 from dawa_core.attacks.sweep import Store
 from dawa_core.audit.cascade import TARGETS, gap
 from dawa_core.audit.inspection import Inspection, inspect
-from dawa_core.backends.model import Model
+from dawa_core.backends.model import Model, ask_again
 from dawa_core.core.defense import Defense
 from dawa_core.core.goal import Goal
 from dawa_core.core.layout import REJECT, State
@@ -179,7 +179,7 @@ class _Pairs:
         goal = replace(self.goal, c=heat.sharpness * self.goal.c)
         for beta, nu in zip(betas, nus, strict=True):
             x = self.originals.addcmul(_each(self.eps), self.u).clamp_(0, 1)
-            answer = model.ask(x, goal, losses.pair_margin)
+            answer = ask_again(model, x, goal, losses.pair_margin)
             assert answer.gradient is not None
             if not heat.rough:
                 self._note(x, answer.broken)

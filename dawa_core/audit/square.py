@@ -10,8 +10,9 @@ from dawa_core.attacks.base import Attack, option
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch, Job
 from dawa_core.attacks.results import Progress
+from dawa_core.backends.model import Model
 from dawa_core.core.goal import Goal
-from dawa_core.support.devices import cpu_by_default
+from dawa_core.support.devices import CPU, cpu_by_default
 from dawa_core.support.random_streams import RandomStream
 
 FULL_QUERIES = 5000
@@ -28,6 +29,8 @@ class Square(Attack):
         calls = asked = 0
         if not square_fits(batch.originals, self.threat.norm):
             return found
+        # The package waits for its device a dozen times a query. On the CPU, only the model does.
+        home = CPU if len(batch.labels) <= model.batcher.few else job.device
 
         def scores(images: Tensor) -> Tensor:
             nonlocal calls, asked
@@ -37,8 +40,7 @@ class Square(Attack):
                 progress(min(calls / self.queries, 1), "Square")
             calls, asked = calls + 1, asked + len(images)
             same = labels[:1].expand(len(images))
-            logits = model.ask(images, Goal.of(model.layout, same)).logits
-            return model.layout.fold(logits.nan_to_num(0, 0, 0), same)  # It cannot rank NaN.
+            return model.replays.run(_scores, model, images.to(job.device), same).to(home)
 
         attack = SquareAttack(
             scores,
@@ -49,13 +51,17 @@ class Square(Attack):
             seed=self.seed,
             # Its step sizes are scheduled for a full run, and must shrink sooner in a short one.
             resc_schedule=self.queries < FULL_QUERIES,
-            device=job.device,
+            device=home,
         )
         with RandomStream("square").active(), cpu_by_default():
             for rows in model.layout.foldable_groups(batch.labels):
                 originals, labels, _ = batch.take(rows)
-                found.images[rows] = self.threat.project(
-                    attack.perturb(originals, labels), originals
-                )
+                attacked = attack.perturb(originals.to(home), labels.to(home)).to(job.device)
+                found.images[rows] = self.threat.project(attacked, originals)
         found.queries += asked // len(batch.labels)
         return found
+
+
+def _scores(model: Model, images: Tensor, labels: Tensor) -> Tensor:
+    logits = model.ask(images, Goal.of(model.layout, labels)).logits
+    return model.layout.fold(logits.nan_to_num(0, 0, 0), labels)  # Square cannot rank NaN.

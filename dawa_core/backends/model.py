@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from dawa_core.backends.replays import NEVER, Replays
 from dawa_core.core.calling import Forward
 from dawa_core.core.goal import Goal, Loss
 from dawa_core.core.layout import Layout, is_broken, margin_of
@@ -14,7 +15,9 @@ from dawa_core.support.errors import ModelError
 from dawa_core.support.text import first_line
 
 # As shares of the largest logit. The referee's own pass might not see a shallower break.
-FLOAT32_ROUNDING, BFLOAT16_ROUNDING = 1e-5, 2e-2
+FLOAT32_ROUNDING, FLOAT16_ROUNDING, BFLOAT16_ROUNDING = 1e-5, 3e-3, 2e-2
+TOLERATED_ROUNDING = 0.02
+"""As a share of what an attack gains. At a tiny ε, half precision's rounding would drown that."""
 
 
 class Answer(NamedTuple):
@@ -39,8 +42,17 @@ class Model(Protocol):
     def passes(self) -> int:
         """Passes through the network for each image of a question."""
 
+    @property
+    def replays(self) -> Replays:
+        """For work that asks this model the same kind of question again and again."""
+
     def ask(self, images: Tensor, goal: Goal, loss: Loss | None = None) -> Answer:
         """The logits, and with a loss its gradient."""
+
+
+def ask_again(model: Model, images: Tensor, goal: Goal, loss: Loss | None = None) -> Answer:
+    """`model.ask`, in a loop."""
+    return model.replays.run(type(model).ask, model, images, goal, loss)
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,7 @@ class TorchModel:
     batcher: Batcher
     rounding: float = FLOAT32_ROUNDING
     passes: int = 1
+    replays: Replays = NEVER
 
     def ask(self, images: Tensor, goal: Goal, loss: Loss | None = None) -> Answer:
         count, all_logits, gradients = len(images), [], []
@@ -71,10 +84,11 @@ class TorchModel:
 
     def _assess(self, logits: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
         margin, size = margin_of(logits, goal.safe), logits.abs().amax(1)
-        clear = margin < -self.rounding * size
+        # Beyond rounding, the margin's sign says who wins. It is false for NaN and infinity.
+        broken = margin < -self.rounding * size
         if self.rounding == FLOAT32_ROUNDING:  # Then an exact tie, as of votes, is no accident.
-            clear |= margin == 0
-        return margin.where(size < torch.inf, 0), is_broken(logits, goal.safe) & clear
+            broken = is_broken(logits, goal.safe).where(margin == 0, broken)
+        return margin.where(size < torch.inf, 0), broken
 
 
 def _joined(batches: list[Tensor], count: int) -> Tensor:

@@ -7,10 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from dawa_core.backends.model import BFLOAT16_ROUNDING, Model, TorchModel
+from dawa_core.backends.model import BFLOAT16_ROUNDING, FLOAT16_ROUNDING, Model, TorchModel
 from dawa_core.backends.placement import place
 from dawa_core.backends.probing import Behaviour, behaviour
-from dawa_core.backends.tuning import in_bfloat16, sped_up
+from dawa_core.backends.replays import NEVER, Replays
+from dawa_core.backends.tuning import in_bfloat16, in_float16, sped_up
 from dawa_core.backends.wrappers import EOT_DRAWS, Averaged, Confirmed, with_surrogate
 from dawa_core.core.calling import Forward, SafeCall
 from dawa_core.core.defense import Defense
@@ -18,6 +19,7 @@ from dawa_core.core.layout import Layout
 from dawa_core.support.batching import Batcher
 from dawa_core.support.devices import CPU
 from dawa_core.support.errors import DawaError
+from dawa_core.support.graphs import graphs_are_on
 
 PROBE_IMAGES = 4
 
@@ -40,7 +42,8 @@ class Network:
 
     @cached_property
     def rough(self) -> SafeCall | None:
-        return in_bfloat16(self.exact, self.probe, self.behaviour)
+        halved = in_bfloat16 if self.probe.is_cpu else in_float16
+        return halved(self.exact, self.probe, self.behaviour)
 
     def inside(
         self, wrap: Callable[[nn.Module], nn.Module], layout: Layout | None = None
@@ -86,7 +89,8 @@ class Prepared:
 
     def one_draw(self, seed: int) -> Model:
         """What the defense really answers to one query."""
-        return TorchModel(self.real.exact.seeded("attack", seed), self.real.layout, self.batcher)
+        forward, replays = self.real.exact.seeded("attack", seed), self._replays(self.real)
+        return TorchModel(forward, self.real.layout, self.batcher, replays=replays)
 
     def real_model(self, seed: int, eot: int | None = None) -> Model:
         """What the defense really answers. `eot` is the draws to average, if it is randomized."""
@@ -95,8 +99,8 @@ class Prepared:
     def guide(
         self, seed: int, eot: int | None = None, smooth: bool = True, rough: bool = False
     ) -> Model:
-        """The model whose gradient an attack follows. `rough` allows bfloat16."""
-        aimed_at = self.smooth if smooth and self.smooth else self.real
+        """The model whose gradient an attack follows. `rough` allows half precision."""
+        aimed_at = self._aimed_at(smooth)
         if cause := (self.surrogate or aimed_at).behaviour.no_gradient:
             raise DawaError(
                 f"The model has no gradient. {cause} Use run_audit, see_through or attack='rays', "
@@ -105,13 +109,30 @@ class Prepared:
         forward: Forward = aimed_at.exact.seeded("attack", seed)
         if self.surrogate:
             forward = with_surrogate(forward, self.surrogate.exact.seeded("surrogate", seed))
-        model = TorchModel(forward, aimed_at.layout, self.batcher)
+        replays = self._replays(aimed_at, self.surrogate or aimed_at)
+        model = TorchModel(forward, aimed_at.layout, self.batcher, replays=replays)
         if rough and not self.surrogate and aimed_at.rough:
-            forward = aimed_at.rough.seeded("rough", seed)
-            model = replace(model, forward=forward, rounding=BFLOAT16_ROUNDING)
+            rounding = BFLOAT16_ROUNDING if self.device == CPU else FLOAT16_ROUNDING
+            model = replace(model, forward=aimed_at.rough.seeded("rough", seed), rounding=rounding)
         if aimed_at is self.real:
             return self._averaged(model, eot)
         return Confirmed(self._averaged(model, eot), self.real_model(seed, eot))
+
+    def has_float16(self, smooth: bool = True) -> bool:
+        """Whether the rough guide is a float16 twin, which only an accelerator has."""
+        return self.device != CPU and not self.surrogate and bool(self._aimed_at(smooth).rough)
+
+    def _aimed_at(self, smooth: bool) -> Network:
+        return self.smooth if smooth and self.smooth else self.real
+
+    def _replays(self, *networks: Network) -> Replays:
+        """A graph would repeat one draw, and it needs weights that nobody else can replace."""
+        if self.randomized or not graphs_are_on(self.device):
+            return NEVER
+        calls = [network.exact for network in networks]
+        if any(call.draws or call.outsiders or not call.private for call in calls):
+            return NEVER
+        return Replays(most_images=self.batcher.size // 4)  # More keep the card busy anyway.
 
     def _averaged(self, model: Model, eot: int | None) -> Model:
         return Averaged(model, eot or EOT_DRAWS, self.draws_by_row) if self.randomized else model

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dawa_core.backends.model import Answer, Model
+from dawa_core.backends.replays import NEVER, Replays
 from dawa_core.core.calling import Forward
 from dawa_core.core.goal import Goal, Loss
 from dawa_core.core.layout import Layout
@@ -31,6 +32,10 @@ class _Wrapper:
     @property
     def passes(self) -> int:
         return self.inner.passes
+
+    @property
+    def replays(self) -> Replays:
+        return NEVER
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,10 @@ class Confirmed(_Wrapper):
     """An easier output to aim at, whose breaks count only if the real output is broken too."""
 
     real: Model
+
+    @property
+    def replays(self) -> Replays:
+        return NEVER if self.real.replays is NEVER else self.inner.replays
 
     def ask(self, images: Tensor, goal: Goal, loss: Loss | None = None) -> Answer:
         answer = self.inner.ask(images, goal, loss)

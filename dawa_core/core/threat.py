@@ -7,9 +7,10 @@ from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_dataclass
 
 from dawa_core.support.errors import DawaError
-from dawa_core.support.hashes import pixel_hashes, seeded_generator
+from dawa_core.support.hashes import pixel_hashes, pixel_noise, seeded_generator
 
 DEFAULT_EPS = {"Linf": 8 / 255, "L2": 0.5, "L1": 12.0}
 NORM_SYMBOLS = {"Linf": "L∞", "L2": "L2", "L1": "L1"}
@@ -78,9 +79,8 @@ class Threat:
     def projector(self, originals: Tensor) -> Callable[[Tensor], Tensor]:
         """`project` for repeated use. It may overwrite its argument."""
         if self.norm != "Linf":
-            return lambda images: self.project(images, originals)
-        lower, upper = (originals - self.eps).clamp_(min=0), (originals + self.eps).clamp_(max=1)
-        return lambda images: images.clamp_(lower, upper)
+            return _IntoBall(self, originals)
+        return _IntoBox((originals - self.eps).clamp_(min=0), (originals + self.eps).clamp_(max=1))
 
     def project(self, images: Tensor, originals: Tensor) -> Tensor:
         if self.norm == "Linf":
@@ -102,7 +102,12 @@ class Threat:
         return gradient / self._length(gradient).clamp(min=1e-6)
 
     def random_start(self, originals: Tensor, seed: int, restart: int) -> Tensor:
-        """Uniform in the ball. An image's start does not depend on its batch or its device."""
+        """Uniform in the ball. An image's start depends on its pixels, and not on its batch."""
+        draw = self._drawn_one_by_one if originals.is_cpu else self._drawn_all_at_once
+        return self.project(originals + self.eps * draw(originals, seed, restart), originals)
+
+    def _drawn_one_by_one(self, originals: Tensor, seed: int, restart: int) -> Tensor:
+        """In the unit ball. The recorded runs rest on these very bits."""
         noise = torch.empty(originals.shape, dtype=torch.float32, device="cpu")
         for row, name in zip(noise, pixel_hashes(originals), strict=True):
             generator = seeded_generator("start", seed, name, restart)
@@ -111,7 +116,17 @@ class Threat:
             else:
                 radius = row.new_empty(()).uniform_(generator=generator) ** (1 / row.numel())
                 row.normal_(generator=generator).mul_(radius / row.norm())
-        return self.project(originals + self.eps * noise.to(originals.device), originals)
+        return noise
+
+    def _drawn_all_at_once(self, originals: Tensor, seed: int, restart: int) -> Tensor:
+        """The same distribution, for an accelerator, which would wait for a loop over images."""
+        size = originals.shape[1:].numel()
+        uniform = pixel_noise(originals, size + 1, "start", seed, restart)
+        noise = uniform[:, :size]
+        if self.norm != "Linf":
+            normal, radius = noise.erfinv(), uniform[:, size:].abs() ** (1 / size)
+            noise = normal * (radius / normal.norm(dim=1, keepdim=True))
+        return noise.reshape(originals.shape)
 
     def _length(self, change: Tensor) -> Tensor:
         if self.norm == "Linf":
@@ -119,6 +134,29 @@ class Threat:
         # torch's sum adds in a cascade. Its norm does not, and drifts past the rounding allowance.
         order = _ORDERS[self.norm]
         return change.abs().pow(order).sum((1, 2, 3), keepdim=True).pow(1 / order)
+
+
+@dataclass(frozen=True)
+class _IntoBox:
+    lower: Tensor
+    upper: Tensor
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return images.clamp_(self.lower, self.upper)
+
+
+@dataclass(frozen=True)
+class _IntoBall:
+    threat: Threat
+    originals: Tensor
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.threat.project(images, self.originals)
+
+
+# They are no closures, so that a replay finds their tensors.
+register_dataclass(_IntoBox)
+register_dataclass(_IntoBall)
 
 
 def _read_number(value: object) -> float:

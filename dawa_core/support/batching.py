@@ -1,7 +1,7 @@
 """How many images go through a model at once.
 
-A batch's size is a power of two or, on a CPU, a multiple of eight. Kernel caches and CUDA graphs
-are kept for each size, and an attack would otherwise meet hundreds as its images drop out.
+A batch's size is a power of two, or a multiple of 8 on a CPU and of 256 on a GPU. Kernels and CUDA
+graphs are kept for each size, and an attack would otherwise meet hundreds as its images drop out.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,6 +20,8 @@ _CIFAR_VALUES = 3 * 32 * 32
 # A CPU is fastest while a batch's activations stay in its cache; a GPU wants all it can get.
 _BATCH_IMAGES = {"cpu": 128, "mps": 256}
 _GPU_BATCH_IMAGES = 1024
+# An accelerator takes no longer for this many than for one: it is waiting for Python.
+_FEW_IMAGES = 32
 # A chunk's late stages make hundreds of calls on a few images, however large it is.
 _CHUNK_IMAGES, _GPU_CHUNK_IMAGES = 1024, 16_384
 # The audit keeps a point for each of an image's 18 targets, which takes about a ninth of this.
@@ -63,13 +65,19 @@ class Batcher:
     def __init__(self, images: Tensor, device: torch.device) -> None:
         self.size = _scaled(_BATCH_IMAGES.get(device.type, _GPU_BATCH_IMAGES), images, least=4)
         # A spare row costs a CPU a whole image's work, and a GPU far less than one more batch.
-        self._grain = max(1, self.size // 16) if device.type == "cpu" else self.size
+        self._grain = max(1, self.size // (16 if device.type == "cpu" else 4))
+        self.few = 0 if device.type == "cpu" else _scaled(_FEW_IMAGES, images, least=1)
+        """A batch of this size is no slower than a smaller one."""
 
     def padded(self, count: int) -> int:
         """The count, raised to where spare rows cost less than the small batches they save."""
         rest = count % self.size
         grain = min(self._grain, self.size, 1 << (rest - 1).bit_length())
         return count + -rest % grain
+
+    def room_for(self, active: int) -> int:
+        """The rows that are worth keeping, when only this many are still at work."""
+        return max(self.padded(active), min(self.few, self.size)) if active else 0
 
     def parts(self, count: int) -> Iterator[slice]:
         """Work on each under `halving`. One that ran out of memory comes again, smaller."""

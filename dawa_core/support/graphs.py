@@ -153,7 +153,7 @@ class _Watch(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
         is_abroad = any(tensor.device != self.device and tensor.numel() for tensor in tensors)
         draws = Tag.nondeterministic_seeded in func.tags and not self.may_draw
-        if is_abroad or draws or _waits(func, args):
+        if (is_abroad and not func.is_view) or draws or _waits(func, args):
             self.is_fit = False
         return result
 

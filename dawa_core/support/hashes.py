@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 _VALUES_AT_A_TIME = 2**20
+_LOW_32_BITS = 2**32 - 1
 
 
 def weight_hash(module: nn.Module) -> str:
@@ -50,8 +51,31 @@ def in_hash_order(images: Tensor, labels: Tensor) -> Tensor:
 
 def _as_levels(images: Tensor) -> Iterator[np.ndarray]:
     for part in images.detach().split(max(1, _VALUES_AT_A_TIME // images.shape[1:].numel())):
-        levels = part if part.dtype == torch.uint8 else (part.float() * 255).round().byte()
-        yield levels.cpu().contiguous().numpy()
+        yield _levels(part).cpu().contiguous().numpy()
+
+
+def _levels(images: Tensor) -> Tensor:
+    return images if images.dtype == torch.uint8 else (images.float() * 255).round().byte()
+
+
+def pixel_noise(images: Tensor, count: int, *parts: object) -> Tensor:
+    """A row of values for each image, uniform in (-1, 1), from its levels and the parts alone.
+
+    It hashes whole numbers on the images' own device, so every device gives the same values.
+    """
+    levels, salt = _levels(images).flatten(1), seeded_generator(*parts).initial_seed()
+    places = torch.arange(max(count, levels.shape[1]), device=images.device)
+    places = _scrambled(_scrambled(places) ^ (salt & _LOW_32_BITS))
+    names = (levels * places[: levels.shape[1]]).sum(1, keepdim=True) + (salt >> 32)
+    bits = _scrambled(_scrambled(names & _LOW_32_BITS) ^ places[:count]) >> 9
+    return (bits.float() + 0.5) / 2**22 - 1
+
+
+def _scrambled(values: Tensor) -> Tensor:
+    """One 32-bit number for another, each of whose bits depends on all of the first's."""
+    for _ in range(2):
+        values = (values ^ (values >> 16)) * 0x45D9F3B & _LOW_32_BITS
+    return values ^ (values >> 16)
 
 
 def seeded_generator(*parts: object) -> torch.Generator:

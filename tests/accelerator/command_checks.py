@@ -18,7 +18,7 @@ FLAGSHIP = "--defense=cifar10/pgd-at+ducat"
 @pytest.fixture(autouse=True)
 def _the_default_device(monkeypatch):
     monkeypatch.delenv("DAWA_DEVICE")
-    # The stand-in has no bfloat16, and the second gallery image lies on the boundary.
+    # The second gallery image lies on the boundary, where the CPU's bfloat16 would show.
     monkeypatch.setattr("dawa_core.backends.tuning.has_fast_bfloat16", lambda _: False)
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from toys import Wrapped, linear, random_images, small_convnet, through_numpy
 
 import dawa_core as dawa
+from dawa_core.core.threat import Threat
 
 ATTACKS = {
     "pgd": {"steps": 3},
@@ -53,7 +54,9 @@ def attack_and_count(name, module, images=IMAGES, **options):
 
 
 @pytest.mark.parametrize("name", ATTACKS)
-def test_each_attack_runs_there_by_default_and_gives_the_cpus_verdicts(name):
+def test_each_attack_runs_there_by_default_and_gives_the_cpus_verdicts(name, monkeypatch):
+    # Runs of three steps depend on their start, so the CPU takes the accelerator's.
+    monkeypatch.setattr(Threat, "_drawn_one_by_one", Threat._drawn_all_at_once)
     network = small_convnet(6)
     expected, strays = attack_and_count(name, network, device="cpu")
     found, convolutions = attack_and_count(name, network)
@@ -129,8 +132,8 @@ def test_between_drops_an_iteration_never_waits_and_always_issues_the_same_work(
         return -goal.layout.margin(logits, goal.labels)
 
     dawa.register_attack("watched", watched)
-    defense = dawa.Defense(small_convnet(6), 3)
-    dawa.run_attack(defense, IMAGES, defense.predict(IMAGES), "watched", 1e-5, 10, norm=norm)
+    defense, options = dawa.Defense(small_convnet(6), 3), {"norm": norm, "early_stop": False}
+    dawa.run_attack(defense, IMAGES, defense.predict(IMAGES), "watched", 0.05, 10, **options)
     stand_in.CALLS = None
     assert (len(waits), len(set(waits[1:]))) == (10, 1)
     assert len(work[2]) > 20
@@ -142,13 +145,36 @@ def test_between_drops_an_iteration_never_waits_and_always_issues_the_same_work(
 def test_a_traced_step_waits_once(image_on, norm):
     defense = dawa.Defense(small_convnet(6), 3)
     trace = dawa.trace_attack(defense, IMAGES[0].to(image_on), 0, steps=5, norm=norm)
-    expected = list(dawa.trace_attack(defense, IMAGES[0], 0, steps=5, norm=norm, device="cpu"))
-    next(trace)
+    options = {"steps": 5, "norm": norm, "device": "cpu", "start": next(trace).image}
+    expected = list(dawa.trace_attack(defense, IMAGES[0], 0, **options))
     for same in expected[1:]:
         before, step = COUNT["waits"], next(trace)
         assert COUNT["waits"] - before == 1
         assert step.image.device.type == image_on
         assert step.margin == pytest.approx(same.margin, abs=1e-5)  # Only rounding differs.
+
+
+@pytest.mark.parametrize("norm", ["Linf", "L2"])
+def test_starts_are_drawn_there_without_a_wait_and_each_from_its_own_image(norm):
+    threat, images = Threat(norm, 0.1), random_images(500, low=0.2, high=0.8).to(DEVICE)
+    before, start = COUNT["waits"], threat.random_start(images, 0, 0)
+    assert COUNT["waits"] == before
+    assert torch.equal(threat.random_start(images[7:9], 0, 0), start[7:9])
+    found, by_seed, by_restart, on_cpu = (
+        (threat.random_start(x, *numbers) - x).cpu().flatten(1)
+        for x, numbers in [
+            (images, (0, 0)),
+            (images, (1, 0)),
+            (images, (0, 1)),
+            (images.cpu(), (0, 0)),
+        ]
+    )
+    shares = torch.linspace(0.05, 0.95, 10)
+    # 24,000 values place a quantile to about 1% of their spread, and a correlation to 0.007.
+    assert torch.allclose(found.quantile(shares), on_cpu.quantile(shares), atol=0.06 * found.std())
+    assert torch.isclose(found.norm(dim=1).mean(), on_cpu.norm(dim=1).mean(), rtol=0.015)
+    for other in (by_seed, by_restart, found.roll(1, 0), found.roll(1, 1)):
+        assert torch.stack([found.flatten(), other.flatten()]).corrcoef()[0, 1].abs() < 0.03
 
 
 def test_rays_waits_only_every_tenth_query():
