@@ -121,6 +121,7 @@ def run_audit(
     *,
     norm: str = "Linf",
     level: str = "standard",
+    time_limit: float | None = None,
     device: Device = None,
     progress: Progress = no_progress,
 ) -> SavableReport:
@@ -135,12 +136,13 @@ def run_audit(
         seed: For the random starts, and for a randomized model's draws.
         norm: "Linf" or "L2".
         level: "thorough" adds DAWA^mt and folded AutoAttack on the survivors of "standard".
+        time_limit: In seconds. When it is over, the best figure so far is given, as a bound.
         device: Where to compute. The default is the accelerator, if there is one.
         progress: Called with the share done and the stage's name. Raising from it cancels.
     """
-    audit, job = make_audit(eps, norm, seed, level), Job.of(defense, images, labels, device)
-    state = audit.begin(job)
-    run_stages(state, audit.stages, progress)
+    audit = make_audit(eps, norm, seed, level, time_limit)
+    job = Job.of(defense, images, labels, device)
+    state = audit.carried_out(job, progress)
     report = SavableReport(**vars(audit.report(state)))
     if len(job):
         planned = PlannedDefense.of(defense.name, defense, job.data)

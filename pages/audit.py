@@ -2,12 +2,13 @@
 
 import streamlit as st
 
+from dawa_core.audit.opening.anatomy import Anatomy
 from dawa_core.core.threat import Threat
 from dawa_core.data.images import encode_png
 from dawa_core.ui import controls, data_set_audit, samples, tasks, view
 from dawa_core.ui.components import panel, show
 from dawa_core.ui.recorded import show_record
-from dawa_core.views.audit import inside
+from dawa_core.views.audit import conditions, inside
 from dawa_core.views.audit.inflation import inflation, inflation_panel
 from dawa_core.views.audit.report import audit_files, audit_values
 from dawa_core.views.audit.study import audit_sample, command_options
@@ -51,15 +52,21 @@ with st.container():
     controls.explain_disguise(subject)
 
 
-def show_the_lesson(threat: Threat, has_core: bool) -> None:
+def show_the_lesson(threat: Threat, anatomy: Anatomy | None) -> None:
     panels: dict[str, Panel] = {}
-    if has_core and (subject.disguise or not subject.is_bundled):
+    if anatomy and (subject.disguise or not subject.is_bundled):
         profiles = tasks.follow("inside", inside.look_inside, subject, sample, threat, seed)
         panels |= inside.profile_panels(profiles) if profiles else {}
+    if anatomy and anatomy.voters + anatomy.gates > 1:
+        follow = conditions.follow_the_conditions
+        course = tasks.follow("conditions", follow, subject, sample, threat, seed)
+        panels |= {"conditions": conditions.conditions_panel(course)} if course else {}
     if subject.disguise:
         found = tasks.follow("inflation", inflation, subject, threat, seed, patience=0)
         panels |= {"inflation": inflation_panel(found)} if found else {}
-    columns = st.columns(len(panels), border=True) if panels else []
+    across = 2 if len(panels) == 4 else len(panels)  # Four in a row would be too narrow.
+    rows = range(len(panels) // across) if panels else []
+    columns = [column for _ in rows for column in st.columns(across, border=True)]
     for column, (name, shown) in zip(columns, panels.items(), strict=True):
         with column:
             panel(shown, name)
@@ -81,7 +88,7 @@ audit = tasks.follow("audit", audit_sample, subject, sample, controls.valid(thre
 if audit:
     with st.container():
         show("audit.html", **audit_values(audit))
-        show_the_lesson(controls.valid(threat), audit.report.anatomy is not None)
+        show_the_lesson(controls.valid(threat), audit.report.anatomy)
         files = audit_files(audit, sample.name, command_options(subject, sample, seed))
         with st.container(horizontal=True):
             for name, title in DOWNLOADS.items():

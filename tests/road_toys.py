@@ -64,6 +64,17 @@ def partly_reversed():
     return _defense(model)
 
 
+def partly_led_astray():
+    """Only on the bright images is its gradient that of another network."""
+    other = linear(CLASSES, seed=1).requires_grad_(False)
+
+    def model(images):
+        logits, decoy = NETWORK(images), other(images)
+        return (logits.detach() + decoy - decoy.detach()).where(_is_bright(images), logits)
+
+    return _defense(model)
+
+
 def partly_reversed_and_sealed():
     """The same, with no operation that a layer would use, so that it cannot be opened."""
 

@@ -285,7 +285,7 @@ def test_every_finding_has_its_paragraph_in_the_docs():
 
 
 def test_a_row_that_beats_the_audit_changes_the_verdict_and_is_a_finding(monkeypatch):
-    monkeypatch.setattr(Audit, "stages", {searching.judge_as_they_are: 1})
+    monkeypatch.setattr(Audit, "stages", lambda *_: {searching.judge_as_they_are: 1})
     first, *_, last = dawa.audit_image(trap(), GREY, 0, quick=True)
     assert (first.robust, last.robust) == (True, False)
     assert "DAWA broke 1 image" in last.report.findings[-1].evidence

@@ -281,7 +281,7 @@ def test_with_no_gradient_the_figure_is_called_a_bound(tmp_path):
 @pytest.mark.parametrize(("steps", "stage"), [(20, 0), (0, 1)])
 def test_a_break_that_the_audit_missed_counts(steps, stage, monkeypatch):
     monkeypatch.setattr(rivals, "STANDARD_STEPS", steps)
-    monkeypatch.setattr(Audit, "stages", {searching.judge_as_they_are: 1, **stages.FULL})
+    monkeypatch.setattr(Audit, "stages", lambda *_: {searching.judge_as_they_are: 1, **stages.FULL})
     report = dawa.run_audit(toys.centred(), IMAGES, LABELS)
     assert [finding.code for finding in report.findings] == ["audit-beaten"]
     assert report.robust.nonzero()[:, 0].tolist() == HELD

@@ -65,7 +65,7 @@ def same(record, report):
     ]
 
 
-@pytest.mark.parametrize("model", [*MODELS, "partly_reversed"])
+@pytest.mark.parametrize("model", [*MODELS, "partly_reversed", "partly_led_astray"])
 @pytest.mark.parametrize("seed", range(2))
 def test_any_order_and_any_chunk_give_one_figure(model, seed):
     report, order = by_library(model, seed=seed), toys.shuffled(seed)

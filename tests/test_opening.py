@@ -318,7 +318,7 @@ def test_a_view_changes_neither_the_model_nor_another_thread():
         return one_hot(network(images))
 
     module, images = as_module(model), torch.rand(3, 3, 8, 8, generator=seeded(0))
-    (core,) = Survey(SafeCall.of(module, images), Layout.plain(3), images).cores()
+    (core,) = Survey(SafeCall.of(module, images), Layout.plain(3), images).cores
     View(module, Layout.plain(3), core)(images.requires_grad_()).sum().backward()
     assert images.grad.any()
     assert not any(seen)
@@ -332,7 +332,7 @@ def test_an_unknown_disguise_lists_the_known():
 
 
 def test_a_run_in_which_another_attack_beats_the_audit_says_so(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(Audit, "stages", {searching.judge_as_they_are: 1})
+    monkeypatch.setattr(Audit, "stages", lambda *_: {searching.judge_as_they_are: 1})
     options = {"data": "gallery", "out": tmp_path, "attacks": "dawa,audit", "steps": 3, "limit": 2}
     bench.__wrapped__(["cifar10/undefended"], **options, given={})
     assert (

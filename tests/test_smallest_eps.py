@@ -63,7 +63,7 @@ def test_the_curve_and_a_figure_at_eps_never_disagree(stronger, monkeypatch):
     if stronger == "the audit":
         monkeypatch.setattr(smallest_eps, "_OVERSHOOT", 1.9)
     first = stages.STANDARD if stronger == "the audit" else {searching.judge_as_they_are: 1}
-    monkeypatch.setattr(Audit, "stages", {**first, rivals.find_each_smallest_eps: 1})
+    monkeypatch.setattr(Audit, "stages", lambda *_: {**first, rivals.find_each_smallest_eps: 1})
     report = dawa.run_audit(*subject, eps)
     assert 0 < expected.sum() < len(expected)
     assert report.robust.tolist() == (report.smallest_eps > eps).tolist() == expected.tolist()

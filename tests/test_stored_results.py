@@ -4,9 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -110,6 +111,58 @@ def test_the_fingerprint_sees_a_change_but_not_use(change, wrap, monkeypatch):
     assert model_fingerprint(defense, SHAPE) == before
     CHANGES[change](monkeypatch, model)
     assert model_fingerprint(defense, SHAPE) != before
+
+
+class Holding(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.network, self.value = NETWORK, value
+
+    def forward(self, images):
+        return self.network(images)
+
+
+@dataclass(slots=True)
+class Slotted:
+    bits: int
+
+
+def imports_a_helper(number):
+    sys.modules["helper"].limit = number
+
+    def model(images):
+        from helper import limit
+
+        return NETWORK(images if limit < 9 else -images)
+
+    return model
+
+
+TWINS = {
+    "a scripted attribute": lambda n: torch.jit.script(Holding(n + 0.5)),
+    "a built-in function": lambda n: Holding([torch.amax, torch.mean][n]),
+    "a key": lambda n: Holding({n: 0.5}),
+    "a slot": lambda n: Holding(Slotted(n)),
+    "a cached function": lambda n: Holding(cache(lambda: n)),
+    "a view": lambda n: Holding(torch.arange(9.0).view(3, 3)[:1, n]),
+    "an import": imports_a_helper,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("twin", TWINS)
+def test_the_fingerprint_tells_apart_models_that_answer_alike(twin, monkeypatch):
+    monkeypatch.setitem(sys.modules, "helper", ModuleType("helper"))
+    first, again, other = (
+        model_fingerprint(dawa.Defense(TWINS[twin](n), 4), SHAPE) for n in (0, 0, 1)
+    )
+    assert first == again != other
+
+
+def test_a_part_that_cannot_be_read_stops_no_audit():
+    with np.load("set.npz") as closed:
+        model = Holding([closed, nn.Linear(2, 2, device="meta")])
+    assert dawa.run_audit(dawa.Defense(model, 4), IMAGES, LABELS, EPS).robust.equal(toys.HOLDS)
 
 
 def test_the_fingerprint_is_the_same_in_every_process():
@@ -218,10 +271,29 @@ def test_a_bound_passes_no_build_unless_it_is_allowed():
     assert audit("plain", "--allow-bound")[0] == 2
 
 
-@pytest.mark.parametrize("crash", [ZeroDivisionError, MemoryError, SystemExit(1), SystemExit("No")])
-def test_a_crash_never_has_status_1(crash, monkeypatch):
+@pytest.mark.parametrize(
+    "crash", [ZeroDivisionError, MemoryError, SystemExit(0), SystemExit(1), SystemExit("No")]
+)
+def test_a_crash_neither_passes_nor_has_status_1(crash, monkeypatch):
     def keep(*_):
         raise crash
 
     monkeypatch.setattr(CellStore, "keep", keep)
     assert audit("plain", "--fail-under=0.1")[0] == 3
+
+
+def test_an_audit_that_ran_out_of_time_goes_on_with_the_same_command():
+    status, figure, _ = audit("plain", "--out=out", "--time-limit=0", "--fail-under=0.1")
+    assert (status, figure) == (1, 1)
+    assert json.loads(Path("out/audit.json").read_text())["black_box_bound"]
+    status, figure, _ = audit("plain", "--out=out", "--fail-under=0.1")
+    assert (status, figure) == (0, round(int(toys.HOLDS.sum()) / len(IMAGES), 6))
+    assert not json.loads(Path("out/audit.json").read_text())["black_box_bound"]
+
+
+def test_again_leaves_no_table_or_report_of_the_old_results(monkeypatch):
+    audit("with_a_detector", "--out=out", "--quick")
+    monkeypatch.setenv("THRESHOLD", "0.6")
+    arguments = "--defense=road_toys:with_a_detector", "--data=set.npz", f"--eps={EPS}", "--again"
+    assert run_in_process("bench", *arguments, "--attacks=audit", "--out=out")[0] == 0
+    assert not {"audit.json", "report.html"} & {file.name for file in files()}

@@ -72,8 +72,9 @@ class Attack:
         self.check(job)
         sweep = Sweep(self.name, job, self.threat, self.seed, store)
         with job.computing():
-            outcomes, size = store.pending(job), self.chunk_size(job, store)
-            for rows, part in sweep.run(partial(self.search, job), job.everything, size, progress):
+            outcomes, size = store.pending(job), job.whole_batch or self.chunk_size(job, store)
+            order = job.order if job.whole_batch else job.everything
+            for rows, part in sweep.run(partial(self.search, job), order, size, progress):
                 outcomes.absorb(rows, part)
         self.conclude(job, outcomes)
         return outcomes
@@ -86,6 +87,11 @@ class Attack:
         if count := int(outcomes.verdict.non_finite.sum()):
             outcomes.warnings.append(
                 f"non-finite: NaN or infinity on {counted(count, 'image')}, counted as not robust."
+            )
+        if job.whole_batch and len(job) > 1 and not outcomes.finding("batch-dependent"):
+            outcomes.warnings.append(
+                "batch-dependent: the logits change with the batch, which this attack does not "
+                "allow for. Run the audit."
             )
         if job.device != job.requested:
             outcomes.warnings.append(

@@ -18,7 +18,7 @@ from dawa_core.core.threat import Threat
 from dawa_core.core.verdict import Verdict
 from dawa_core.data.datasets import Dataset
 from dawa_core.models.outputs.check import check_default_layout
-from dawa_core.support.batching import chunk_size
+from dawa_core.support.batching import Batcher, chunk_size
 from dawa_core.support.devices import CPU, Device, choose_device, computing
 from dawa_core.support.hashes import in_hash_order
 
@@ -41,7 +41,7 @@ class CleanPass(NamedTuple):
     network: Network
     logits: Tensor
     attackable: Tensor
-    """Whether each image is right. On a randomized model, any might be."""
+    """Whether each image is right. All count on a randomized model, or if they share a batch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +76,9 @@ class Job:
             defense.innermost.call(probe)  # Which tells it its own width.
             model = prepare(defense, probe, requested, randomized=call.varies(probe))
             referee = Referee(call, layout, model.randomized, copy=model.copy_for_referee(call))
+            if call.depends_on_batch:
+                model = replace(model, batcher=Batcher.whole(probe))
+                referee = replace(referee, copy=None)
             check_default_layout(
                 _to_question(defense, referee, probe),
                 lambda rows: data.images(order[rows]),
@@ -91,6 +94,7 @@ class Job:
                 model = replace(model, randomized=randomized)
                 referee = replace(referee, draws=True, copy=None)
             attackable = is_right(layout.state(logits, data.labels.cpu())) | model.randomized
+            attackable |= call.depends_on_batch
         clean = CleanPass(model.real, logits, attackable)
         return cls(defense, data, order, model, referee, clean, requested)
 
@@ -100,6 +104,11 @@ class Job:
     @property
     def device(self) -> torch.device:
         return self.model.device
+
+    @property
+    def whole_batch(self) -> int | None:
+        """How many images are judged together, if that changes their logits."""
+        return Batcher.whole(self.data.pixels).size if self.referee.call.depends_on_batch else None
 
     @property
     def everything(self) -> Tensor:

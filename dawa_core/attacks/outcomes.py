@@ -13,6 +13,8 @@ from dawa_core.core.verdict import Verdict
 from dawa_core.support.devices import CPU
 
 MOST_LEADS = 8
+HOLDERS = ("network", "decision", "unexplained")
+"""What keeps a survivor standing. A decision is a detector or a vote that was attacked too."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Outcomes:
     standard_state: Tensor | None = None
     smallest_eps: Tensor | None = None
     smallest_prediction: Tensor | None = None
+    held_by: Tensor | None = None
+    """An audit's: for each survivor, its place in HOLDERS."""
     leads: Leads | None = None
     findings: list[Finding] = field(default_factory=list)
     stages: list[StageRecord] = field(default_factory=list)
@@ -124,6 +128,14 @@ class Outcomes:
     def black_box_bound(self) -> bool:
         """The figure is only a bound, and the real one may be far lower."""
         return any(finding.is_bound for finding in self.findings)
+
+    @property
+    def survivors(self) -> dict[str, int] | None:
+        """How many each of the HOLDERS holds. None for other attacks than the audit."""
+        if self.held_by is None:
+            return None
+        held_by = self.held_by[self.robust]
+        return {name: int((held_by == place).sum()) for place, name in enumerate(HOLDERS)}
 
     def finding(self, code: str) -> Finding | None:
         return next((each for each in self.findings if each.code == code), None)

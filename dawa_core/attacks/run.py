@@ -44,7 +44,8 @@ def run_attack(
         progress: Called with the share done and the stage's name. Raising from it cancels.
         **options: The attack's own. Gradient attacks take `c`, `nu`, `restarts`, `early_stop`,
             `eot` and `smooth`, and DAWA also `target`. AutoAttack takes `version`, `stages`,
-            `restarts` and `alone`; RayS `queries`, `early_stop` and `naive`; the audit `level`.
+            `restarts` and `alone`; RayS `queries`, `early_stop` and `naive`; the audit `level`
+            and `time_limit`.
     """
     chosen = make_attack(attack, eps, norm, seed, steps, **options)
     result = chosen.run(Job.of(defense, images, labels, device), progress)

@@ -24,6 +24,8 @@ from dawa_core.support.errors import DawaError
 from dawa_core.support.process_group import ProcessGroup
 
 Search = Callable[[Batch, Progress], Candidates]
+CUT_SHORT = "cut short"
+"""The detail by which a search says that it ran out of time, and must not be stored."""
 
 
 class Chunk(NamedTuple):
@@ -45,7 +47,7 @@ class Store:
 
     def chunk_size(self, job: Job) -> int:
         share = math.ceil(len(job) / self.group.size)
-        return self.chunk or chunk_size(job.data.pixels, job.device, share)
+        return job.whole_batch or self.chunk or chunk_size(job.data.pixels, job.device, share)
 
     def recall(self, chunk: Chunk) -> Outcomes | None:
         """What an earlier command stored of it, if that is whole."""
@@ -103,7 +105,7 @@ class Sweep:
                 mine = self.judge(chunk.rows, found, chunk.start)
                 mine.seconds = time.perf_counter() - started
             for chunk, old, new in zip(turn, stored, group.gather(mine), strict=False):
-                if new is not None and group.leads:
+                if new is not None and group.leads and CUT_SHORT not in new.details:
                     store.keep(chunk, new)
                 part = old if new is None else new
                 assert part is not None

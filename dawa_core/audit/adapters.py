@@ -60,6 +60,15 @@ class LogOutputs(nn.Module):
         return self.module(images).float().clamp(min=1e-37).log()
 
 
+class Columns(nn.Module):
+    def __init__(self, module: nn.Module, kept: list[int]) -> None:
+        super().__init__()
+        self.module, self.kept = module, kept
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.module(images)[:, self.kept]
+
+
 class GradientWatch(TorchFunctionMode):
     """Counts the backward passes made while it is active."""
 

@@ -39,6 +39,8 @@ class Checks:
     batch: Batch
     seed: int
     bridged: bool = False
+    rejects: bool = False
+    """A network that was trained to notice a step of an attack's size curves within one."""
 
     def __post_init__(self) -> None:
         self.gradients = torch.zeros_like(self.batch.labels)
@@ -46,7 +48,8 @@ class Checks:
         self._real = self.job.model.real_model(self.seed, _DRAWS)
         self._far = far(self.threat, self.batch.originals)
         least = self._far * (_SHORTEST_BRIDGED_STEP if self.bridged else _SHORTEST_STEP)
-        self._step = min(max(self.threat.eps / 4, least), self._far * _LONGEST_STEP)
+        step = self.threat.eps / (16 if self.rejects else 4)
+        self._step = min(max(step, least), self._far * _LONGEST_STEP)
         noise = random_signs(self.threat, self.batch.originals, "checks", self.seed)
         self._here = (self.batch.originals + self._step / 2 * noise).clamp(0, 1)
         layout, labels = self.job.model.guide(self.seed).layout, self.batch.labels
@@ -61,8 +64,6 @@ class Checks:
 
     def failure(self) -> str | None:
         """The evidence of the first check that fails. One fails if it does in most tries."""
-        if self._real.layout.rejects:
-            return None  # Every check takes long steps, which a sound detector is made to answer.
         count = len(self.batch.labels)
         share = _median(self.slopes())
         if share < (_LEAST_BRIDGED_SLOPE if self.bridged else _LEAST_SLOPE):
@@ -113,7 +114,7 @@ class Checks:
 
     def jump(self) -> float:
         """The margin just short of where the label changes, if it is far from 0 there. Else 0."""
-        if self._real.layout.rejects or self.job.model.randomized:
+        if self.job.model.randomized:
             return 0
         clean, *near = (self._margin_along(1 - left) for left in (1, *_WAYS_LEFT))
         for left, margin in zip(_WAYS_LEFT, near, strict=True):

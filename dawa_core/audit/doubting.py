@@ -1,22 +1,28 @@
 """The stages that doubt the gradient, and the attacks that are left when it cannot be trusted."""
 
 import time
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from dawa_core.attacks.base import Attack
 from dawa_core.attacks.gradient import GradientAttack
+from dawa_core.attacks.job import Job
 from dawa_core.attacks.outcomes import StageRecord
 from dawa_core.attacks.rays import Rays
 from dawa_core.attacks.results import Progress, part_of
+from dawa_core.audit.adapters import Columns
 from dawa_core.audit.checks import Checks
-from dawa_core.audit.searching import stalled
+from dawa_core.audit.deciding import is_unexplained
+from dawa_core.audit.searching import suspects
 from dawa_core.audit.square import FULL_QUERIES, Square
 from dawa_core.audit.state import AuditState
 from dawa_core.audit.transfer import Transfer, sources_for
+from dawa_core.backends.prepared import Network
 from dawa_core.core.findings import Finding
 from dawa_core.core.goal import Goal
-from dawa_core.core.layout import margin_of
+from dawa_core.core.layout import Layout, margin_of
 from dawa_core.support.text import counted
 
 QUERIES = 1000
@@ -28,13 +34,15 @@ _CHECK_QUERIES, _FEWER_CHECK_QUERIES = 100, 20
 
 
 def check_the_gradient(audit: AuditState, progress: Progress) -> None:
-    """On some survivors, and apart on those where the search stalled."""
+    """On some survivors, and apart on those where the search did least."""
     outcomes = audit.outcomes
     if audit.searched is None or outcomes.black_box_bound:
         return
     checkable = outcomes.robust & (outcomes.verdict.margin > 0) & outcomes.moved
-    usual, odd = audit.among(checkable), stalled(audit)
-    samples = [usual[:_CHECKED_SURVIVORS], odd[checkable[odd]][:_CHECKED_SURVIVORS]]
+    odd, opening = suspects(audit), audit.inspection.opening
+    if opening.anatomy and not opening.view:  # The second look has compared their gradients.
+        odd = odd[:0]
+    samples = [audit.among(checkable)[:_CHECKED_SURVIVORS], odd[checkable[odd]]]
     if set(samples[0].tolist()) == set(samples[1].tolist()):
         del samples[1]
     for rows in filter(len, samples):
@@ -54,7 +62,8 @@ def _check(audit: AuditState, rows: Tensor) -> tuple[str | None, float]:
     bridged = bool(opening.view and opening.anatomy and opening.anatomy.before)
 
     def check() -> tuple[str | None, float, Tensor, Tensor]:
-        checks = Checks(job, audit.threat, job.batch(tries), audit.seed, bridged)
+        deaf, rejects = _deaf_to_rejects(job), bool(job.model.real.layout.rejects)
+        checks = Checks(deaf, audit.threat, job.batch(tries), audit.seed, bridged, rejects)
         evidence = checks.failure()
         jump = 0 if evidence else checks.jump()
         return evidence, jump, checks.gradients.cpu(), checks.queries.cpu()
@@ -69,12 +78,34 @@ def _check(audit: AuditState, rows: Tensor) -> tuple[str | None, float]:
     return evidence, jump
 
 
+def _deaf_to_rejects(job: Job) -> Job:
+    """Every check takes long steps, which a sound detector is made to answer."""
+
+    def accepting(network: Network | None, like: Network) -> Any:
+        if network is None or not like.layout.rejects:
+            return network
+        outputs = like.layout.outputs
+        kept = [output for output, meaning in enumerate(outputs) if meaning is not None]
+        layout = Layout(tuple(outputs[output] for output in kept))
+        return network.inside(lambda module: Columns(module, kept), layout)
+
+    model = job.model
+    aimed_at = model.smooth or model.real
+    accepts_all = replace(
+        model,
+        real=accepting(model.real, model.real),
+        smooth=accepting(model.smooth, aimed_at),
+        surrogate=accepting(model.surrogate, aimed_at),
+    )
+    return replace(job, model=accepts_all)
+
+
 def check_with_black_boxes(audit: AuditState, progress: Progress) -> None:
     """An attack that knows less should never win. It gets the closest survivors."""
     if audit.searched is None or audit.outcomes.black_box_bound or not audit.outcomes.robust.any():
         return
     opening = audit.inspection.opening
-    vouched_for = opening.is_bare and audit.checked and not audit.job.defense.layout.rejects
+    vouched_for = opening.is_bare and audit.checked
     queries = _FEWER_CHECK_QUERIES if vouched_for else _CHECK_QUERIES
     attacks: dict[str, Attack] = {
         f"{queries} queries of Square": Square(title="Black-box check", queries=queries)
@@ -95,7 +126,7 @@ def check_with_black_boxes(audit: AuditState, progress: Progress) -> None:
 
 
 def attack_without_gradients(audit: AuditState, progress: Progress) -> None:
-    """On every survivor if the figure is a bound, else on those whose gradient was no use."""
+    """On every survivor if the figure is a bound, else on those that no gradient explains."""
     outcomes = audit.outcomes
     poisoned = audit.standing & outcomes.nan_gradient
     flat = audit.standing & ~outcomes.moved & ~poisoned
@@ -108,7 +139,7 @@ def attack_without_gradients(audit: AuditState, progress: Progress) -> None:
         if (count := int(stuck.sum())) and not audit.outcomes.finding(code):
             evidence += f" on {counted(count, 'image')}."
             audit.outcomes.note(Finding(code, evidence, "Ran black-box attacks on those."))
-    wanted = flat | poisoned | outcomes.black_box_bound
+    wanted = flat | poisoned | is_unexplained(audit) | outcomes.black_box_bound
     attacks = _black_box_attacks(audit) if (wanted & audit.standing).any() else []
     for number, attack in enumerate(attacks):
         rows = audit.among(wanted & audit.standing)

@@ -17,6 +17,7 @@ from dawa_core.backends.probing import Behaviour, behaviour
 from dawa_core.backends.wrappers import EOT_DRAWS
 from dawa_core.core.calling import SafeCall
 from dawa_core.core.findings import Finding
+from dawa_core.core.memory import Forgetful
 from dawa_core.core.referee import FRESH_DRAWS
 from dawa_core.support.errors import ModelError
 from dawa_core.support.text import counted
@@ -100,6 +101,8 @@ def inspect(job: Job, rows: Tensor) -> Inspection:
     # Votes can hide the draws on clean images, and still turn on them at the boundary.
     if randomized := given.randomized or bool(opening.view and guide.plain.varies(probe[:1])):
         findings.append(_randomized(job.referee.call, probe, outputs))
+    if forgetful := [each for each in job.defense.network.modules() if isinstance(each, Forgetful)]:
+        findings.append(_stateful(has_reset=forgetful[0].reset is not None))
     if watch.count:
         findings.append(_optimizes(watch.count, is_opened=opening.anatomy is not None))
 
@@ -128,6 +131,16 @@ def inspect(job: Job, rows: Tensor) -> Inspection:
 
 def _as_logits(network: Network) -> Network:
     return network.inside(LogOutputs) if _are_probabilities(network.behaviour.logits) else network
+
+
+def _stateful(has_reset: bool) -> Finding:
+    if has_reset:
+        return Finding("stateful", "It was given a reset.", "Called that before each query.")
+    return Finding(
+        "stateful",
+        "Queries changed its weights, or its answer to a later query.",
+        "Put back what each query changed, so that an attack meets the model as it was found.",
+    )
 
 
 def _optimizes(backward_passes: int, is_opened: bool) -> Finding:

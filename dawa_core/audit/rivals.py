@@ -62,6 +62,8 @@ def run_the_standard_attack(audit: AuditState, progress: Progress) -> None:
 
 def find_each_smallest_eps(audit: AuditState, progress: Progress) -> None:
     threat, job = audit.threat, audit.job
+    if job.whole_batch and len(job) > 1:  # An image of a batch has no distance of its own.
+        return
     smallest = SmallestEps(threat=threat, seed=audit.seed, inspection=audit.inspection)
     smallest = replace(smallest, misled=audit.outcomes.black_box_bound)
 

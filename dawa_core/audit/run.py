@@ -1,5 +1,6 @@
 """The audit as an attack: inspect the model, then run the stages."""
 
+import math
 import time
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from dawa_core.attacks.results import AttackResult, Progress
 from dawa_core.attacks.sweep import Store
 from dawa_core.audit.inspection import inspect
 from dawa_core.audit.opening.anatomy import Anatomy
-from dawa_core.audit.stages import FULL, STANDARD, THOROUGH, Stages, run_stages
+from dawa_core.audit.stages import FULL, STANDARD, THOROUGH, WHOLE_BATCHES, Stages, run_stages
 from dawa_core.audit.state import AuditState
 from dawa_core.core.findings import findings_on_the_whole
 from dawa_core.support.errors import DawaError
@@ -30,6 +31,8 @@ class AuditReport(AttackResult):
 @dataclass(frozen=True, kw_only=True)
 class Audit(Attack):
     level: str = option("standard")
+    time_limit: float | None = option(None, most=math.inf)
+    """In seconds."""
     full: bool = False
     """It also runs a standard attack, and searches for each image's smallest ε."""
 
@@ -38,14 +41,15 @@ class Audit(Attack):
         if self.level not in LEVELS:
             raise DawaError(f"Unknown level {self.level!r}. Choose {' or '.join(LEVELS)}.")
 
-    @property
-    def stages(self) -> Stages:
+    def stages(self, job: Job) -> Stages:
+        first = WHOLE_BATCHES if job.whole_batch else STANDARD
         further = THOROUGH if self.level == "thorough" else {}
-        return {**STANDARD, **further, **(FULL if self.full else {})}
+        return {**first, **further, **(FULL if self.full else {})}
 
     def begin(self, job: Job, store: Store = IN_MEMORY, rows: Tensor | None = None) -> AuditState:
         """The state before the first stage. `rows` are the images to inspect the model on."""
         started = time.perf_counter()
+        deadline = math.inf if self.time_limit is None else time.monotonic() + self.time_limit
         with job.computing():
             audit = AuditState(
                 job,
@@ -55,28 +59,30 @@ class Audit(Attack):
                 thorough=self.level == "thorough",
                 inspection=inspect(job, job.order if rows is None else rows),
                 outcomes=store.pending(job),
+                deadline=deadline,
             )
         audit.outcomes.note(*audit.inspection.findings)
         audit.outcomes.seconds = time.perf_counter() - started
         return audit
 
-    def outcomes(self, job: Job, progress: Progress, store: Store = IN_MEMORY) -> Outcomes:
+    def carried_out(self, job: Job, progress: Progress, store: Store = IN_MEMORY) -> AuditState:
+        """Every road to an audit leads here."""
         audit = self.begin(job, store)
-        run_stages(audit, self.stages, progress)
+        run_stages(audit, self.stages(job), progress)
         self.conclude(job, audit.outcomes)
-        return audit.outcomes
+        return audit
+
+    def outcomes(self, job: Job, progress: Progress, store: Store = IN_MEMORY) -> Outcomes:
+        return self.carried_out(job, progress, store).outcomes
 
     def run(self, job: Job, progress: Progress) -> AuditReport:
-        audit = self.begin(job)
-        run_stages(audit, self.stages, progress)
-        return self.report(audit)
+        return self.report(self.carried_out(job, progress))
 
     def conclude(self, job: Job, outcomes: Outcomes) -> None:
         super().conclude(job, outcomes)
         outcomes.note(*findings_on_the_whole(outcomes.verdict, job.defense.num_classes))
 
     def report(self, audit: AuditState) -> AuditReport:
-        self.conclude(audit.job, audit.outcomes)
         result = self.result(audit.job, audit.outcomes)
         return AuditReport(**vars(result), anatomy=audit.inspection.opening.anatomy)
 
@@ -84,7 +90,9 @@ class Audit(Attack):
 ATTACKS["audit"] = Audit(name="audit", title="Audit")
 
 
-def make_audit(eps: float | str | None, norm: str, seed: int, level: str) -> Audit:
-    audit = make_attack("audit", eps, norm, seed, level=level)
+def make_audit(
+    eps: float | str | None, norm: str, seed: int, level: str, time_limit: float | None = None
+) -> Audit:
+    audit = make_attack("audit", eps, norm, seed, level=level, time_limit=time_limit)
     assert isinstance(audit, Audit)
     return audit

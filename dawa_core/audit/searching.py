@@ -10,13 +10,17 @@ from dawa_core.attacks.outcomes import Leads, Outcomes
 from dawa_core.attacks.results import Progress, part_of
 from dawa_core.attacks.sweep import Search
 from dawa_core.audit.cascade import ROUNDS, Cascade, Round
+from dawa_core.audit.deciding import conditions_of
 from dawa_core.audit.inspection import inspect
-from dawa_core.audit.state import AuditState
+from dawa_core.audit.state import AuditState, OutOfTimeError, cut_short
 from dawa_core.audit.walks import far
 from dawa_core.core.findings import Finding
 
 # Long runs on a model with honest gradients gain about 1% of the drop.
 _STILL_FALLING = 0.05
+# As a share of the drop: how far beyond its boundary the mean of several heads is clearly fooled.
+_WELL_PAST = 0.15
+_SUSPECTS = 8
 _CONVERGENCE = Round("Convergence check", 20, 0, reach=0.5)
 _LONGER = [Round("Longer runs", *each) for each in ((100, 1), (200, 0.3), (400, 0.1))]
 
@@ -34,10 +38,25 @@ class _Search:
     def __call__(self, batch: Batch, progress: Progress) -> Candidates:
         audit = self.audit
         cascade = Cascade(self.job, audit.threat, batch, audit.inspection.c, audit.seed, audit.jump)
+        try:
+            steps = self._run(cascade, progress)
+            found = cascade.candidates()
+            found.details |= {"longest_run": steps, "looked_broken": ~found.unbroken}
+        except OutOfTimeError:
+            found = cut_short(cascade.found)
+        return found if self.is_first else replace(found, stages=[])
+
+    def _run(self, cascade: Cascade, progress: Progress) -> torch.Tensor:
+        """Gives the steps of each image's longest run beyond the usual rounds."""
         count = len(ROUNDS) + len(_LONGER) if self.runs_on else len(ROUNDS)
+        leaves_decisions = conditions_of(self.audit.inspection, 0) is not None
         for number, plan in enumerate(ROUNDS):
-            cascade.run(plan, part_of(progress, number, count))
-        steps = torch.zeros_like(batch.labels)
+            pairs = cascade.choose(plan)
+            if leaves_decisions:  # Deeper in, it would only fool what it has fooled already.
+                closest = cascade.closeness.view(-1, len(cascade.found.margin)).amin(0)
+                pairs = pairs[closest[cascade.image[pairs]] > -_WELL_PAST]
+            cascade.run(plan, part_of(progress, number, count), pairs)
+        steps = torch.zeros_like(cascade.batch.labels)
         falling = cascade.found.unbroken
         for number, plan in enumerate(_LONGER if self.runs_on else (), len(ROUNDS)):
             pairs = torch.cat([cascade.closest_pairs(), cascade.choose(plan)]).unique()
@@ -45,9 +64,7 @@ class _Search:
             cascade.run(plan, part_of(progress, number, count), pairs)
             steps[falling] = plan.steps
             falling = cascade.candidates().details["gain"] > _STILL_FALLING
-        found = cascade.candidates()
-        found.details["longest_run"] = steps
-        return found if self.is_first else replace(found, stages=[])
+        return steps
 
 
 def judge_as_they_are(audit: AuditState, progress: Progress) -> Outcomes:
@@ -65,26 +82,35 @@ def search_every_image(audit: AuditState, progress: Progress) -> None:
     audit.searched = audit.attack("Cascade", search, audit.job.order, progress)
 
 
-def stalled(audit: AuditState) -> torch.Tensor:
-    """The places of survivors that, at the search's rate, even a grey picture would not break."""
+def suspects(audit: AuditState) -> torch.Tensor:
+    """The places of the survivors on which the search made the least progress, the worst first.
+
+    A bare network has nowhere to hide a trick, and an opened model's has been found. There, only
+    those count that, at the search's rate, not even a grey picture would break.
+    """
     if audit.searched is None or "progress" not in audit.searched.details:
         return audit.job.order[:0]
-    progress = audit.searched.details["progress"]
-    least = audit.threat.eps / far(audit.threat, audit.job.model.real.probe)
-    rows = audit.among(audit.outcomes.robust & (progress < least))
-    return rows[progress[rows].argsort(stable=True)]
+    progress, wanted = audit.searched.details["progress"], audit.outcomes.robust
+    opening = audit.inspection.opening
+    if opening.view or (opening.anatomy and not (opening.anatomy.before or opening.anatomy.after)):
+        least = audit.threat.eps / far(audit.threat, audit.job.model.real.probe)
+        wanted = wanted & (progress < least)
+    rows = audit.among(wanted)
+    return rows[progress[rows].argsort(stable=True)[:_SUSPECTS]]
 
 
-def look_again_where_it_stalled(audit: AuditState, progress: Progress) -> None:
+def look_again_at_the_suspects(audit: AuditState, progress: Progress) -> None:
     """A model may hide its gradient only on some images. What those show applies to all."""
-    if not len(rows := stalled(audit)) or len(rows) == len(audit.job):
+    if len(audit.job) == 1 or not len(rows := suspects(audit)):
         return
     progress(0, "A second look")
-    before, again = audit.inspection.opening.view, inspect(audit.job, rows)
-    if again.opening.view is None or (before and before.way == again.opening.view.way):
+    before, again = audit.inspection, inspect(audit.job, rows)
+    view, was = again.opening.view, before.opening.view
+    if view is None or (was and was.way == view.way):
+        audit.inspection = replace(before, second_tries=again.second_tries | before.second_tries)
         return
-    outdated = audit.inspection.findings
-    audit.outcomes.findings = [each for each in audit.outcomes.findings if each not in outdated]
+    findings = audit.outcomes.findings
+    audit.outcomes.findings = [each for each in findings if each not in before.findings]
     audit.inspection = again
     audit.outcomes.note(*again.findings)
     search = _Search(audit, again.job)

@@ -14,7 +14,6 @@ from dawa_core.audit.explaining import one_image_sank
 from dawa_core.audit.export import exportable
 from dawa_core.audit.rivals import as_rival, find_each_smallest_eps
 from dawa_core.audit.run import Audit, AuditReport, make_audit
-from dawa_core.audit.stages import run_stages
 from dawa_core.audit.state import AuditState
 from dawa_core.core.defense import Defense
 from dawa_core.core.layout import Layout, State
@@ -114,8 +113,7 @@ def audit_image(
         raise DawaError(f"audit_image takes one image, not {len(image)}. Use run_audit.")
     if label is None:
         label = int(own_labels(defense, image, seed))
-    state = attack.begin(Job.of(defense, image, label, device))
-    run_stages(state, attack.stages, progress)
+    state = attack.carried_out(Job.of(defense, image, label, device), progress)
     report = attack.report(state)
     state.outcomes = state.outcomes.copy()  # The report stays as it is.
     worst, exported = _worst(attack, state)

@@ -1,6 +1,9 @@
 """An audit in progress: the one state that every stage reads and adds to."""
 
+import math
 import re
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,10 +14,14 @@ from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch, Job
 from dawa_core.attacks.outcomes import Outcomes, StageRecord
 from dawa_core.attacks.results import Progress
-from dawa_core.attacks.sweep import Search, Store, Sweep
+from dawa_core.attacks.sweep import CUT_SHORT, Search, Store, Sweep
 from dawa_core.audit.inspection import ONLY_A_BOUND, Inspection
 from dawa_core.core.findings import Finding
 from dawa_core.core.threat import Threat
+
+
+class OutOfTimeError(Exception):
+    """It ends a search, and then the audit."""
 
 
 @dataclass
@@ -30,8 +37,12 @@ class AuditState:
     inspection: Inspection
     outcomes: Outcomes
     """Each image's worst verdict so far, with the findings and the stages' records."""
+    deadline: float = math.inf
+    """On the clock of `time.monotonic`."""
     searched: Outcomes | None = None
     """The cascade's own outcomes, which say how close it came to each survivor."""
+    decided: Outcomes | None = None
+    """Those of the attack on every decision, if the model takes several."""
     checked: bool = False
     """The gradient has passed its checks."""
     jump: float = 0.0
@@ -63,7 +74,7 @@ class AuditState:
         sweep = Sweep(label, self.job, self.threat, self.seed, self.store)
         size = size or self.store.chunk_size(self.job)
         own = Outcomes.pending(len(self.job))
-        for chunk, part in sweep.run(search, rows, size, progress):
+        for chunk, part in sweep.run(partial(self._in_time, search), rows, size, progress):
             own.absorb(chunk, part)
             before = self.outcomes.robust[chunk]
             self.outcomes.absorb(chunk, replace(part, details={}, leads=None, warnings=[], log=[]))
@@ -78,7 +89,21 @@ class AuditState:
                 )
                 self.outcomes.add_stages([record])
             self.show()
+            # The outcomes say so, and not the clock, since all processes must stop together.
+            if CUT_SHORT in own.details and not self.outcomes.verdict.is_pending.any():
+                raise OutOfTimeError
         return own
+
+    def _in_time(self, search: Search, batch: Batch, progress: Progress) -> Candidates:
+        def watch(done: float, stage: str) -> None:
+            progress(done, stage)
+            if time.monotonic() > self.deadline:
+                raise OutOfTimeError
+
+        if time.monotonic() <= self.deadline:
+            with suppress(OutOfTimeError):
+                return search(batch, watch)
+        return cut_short(Candidates.of(batch.originals))
 
     def run(
         self,
@@ -103,6 +128,11 @@ class AuditState:
     def show(self) -> None:
         if self.store.group.leads:
             self.store.show(self.outcomes)
+
+
+def cut_short(found: Candidates) -> Candidates:
+    found.details[CUT_SHORT] = found.unbroken
+    return found
 
 
 def _in_passes(attack: Attack, job: Job, batch: Batch, progress: Progress) -> Candidates:

@@ -5,15 +5,8 @@ attack. So this covers the code, and every value that the code can reach.
 """
 
 import hashlib
-import sys
-import sysconfig
-from argparse import Namespace
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from enum import Enum
-from functools import partial
-from numbers import Number
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,16 +17,12 @@ from torch.utils._pytree import tree_leaves
 
 from dawa_core.backends.foreign import ForeignModule
 from dawa_core.core.defense import Defense
+from dawa_core.core.reach import PLAIN, parts_of
 from dawa_core.support.devices import computing
 from dawa_core.support.hashes import seeded_generator
 
-# Their names say what their code does. Our own code is covered by the release.
-_KNOWN = {"torch", "torchvision", "numpy", "scipy", "PIL", "dawa_core", *sys.stdlib_module_names}
-# Their objects are vast, and full of numbers that differ from one process to the next.
-_CLOSED = {"tensorflow", "keras", "tf_keras", "jax", "jaxlib", "onnx", "onnxruntime", "google"}
-_INSTALLED = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
-_PLAIN = str | bytes | Number | Enum | range | slice | torch.dtype | None
 _DEEPEST = 100
+_DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 
 
 def model_fingerprint(defense: Defense, shape: tuple[int, ...]) -> str:
@@ -86,105 +75,52 @@ class _Description:
         self._seen: dict[int, object] = {}
 
     def of(self, value: Any, depth: int = 0) -> object:
-        if isinstance(value, _PLAIN):
-            return repr(value)
+        if isinstance(value, PLAIN):
+            return "device" if isinstance(value, str) and _DEVICE.fullmatch(value) else repr(value)
         if id(value) in self._seen or depth > _DEEPEST:
             return "again"
         self._seen[id(value)] = value  # Kept, so that nothing else takes its address.
-        parts = [self.of(part, depth + 1) for part in _parts_of(value)]
+        try:
+            own = _telling_parts(value)
+        except Exception:  # Anybody's object may refuse to be read, in any way.
+            own = []
+        parts = [self.of(part, depth + 1) for part in own]
         if isinstance(value, set | frozenset):
             parts.sort(key=repr)
         return type(value).__name__, *parts
 
 
-def _parts_of(value: Any) -> Iterable[Any]:
+def _telling_parts(value: Any) -> list[Any]:
     if isinstance(value, Tensor):
         dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
-        return _parts_of(dense.cpu().contiguous().flatten().view(torch.uint8).numpy())
+        flat = dense.new_empty(dense.numel(), device="cpu").copy_(dense.flatten())
+        return _telling_parts(flat.view(torch.uint8).numpy())
     if isinstance(value, np.ndarray):
         if value.dtype == object:
             return value.flatten().tolist()
-        return [hashlib.sha256(value.tobytes()).hexdigest()]
-    if isinstance(value, Mapping):  # A hook's key only counts how many there have been.
-        return [(key if isinstance(key, str) else None, each) for key, each in value.items()]
-    if isinstance(value, list | tuple | set | frozenset | deque):
-        return list(value)
-    if isinstance(value, partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, MethodType):
-        return value.__func__, value.__self__
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_consts, value.co_names
-    if isinstance(value, FunctionType):
-        return list(_parts_of_function(value))
-    if isinstance(value, type):
-        return list(_parts_of_class(value))
+        return [hashlib.sha256(np.ascontiguousarray(value).view(np.uint8).data).hexdigest()]
     if isinstance(value, ForeignModule):
         return [value.weight_hash]
     if isinstance(value, torch.jit.ScriptModule):
-        return str(getattr(value, "code", "")), value.state_dict(), list(value.children())
-    return _parts_of_object(value)
+        return [_script_code(value), *_script_attributes(value), *value.children()]
+    if isinstance(value, nn.Module):
+        # Its mode is ours to set, and a hook's key only counts how many there have been.
+        return [type(value)] + [
+            (name, list(each.values()) if "_hooks" in name and isinstance(each, dict) else each)
+            for name, each in vars(value).items()
+            if name != "training" and not (isinstance(each, dict | set) and not each)
+        ]
+    return parts_of(value)
 
 
-def _parts_of_function(function: FunctionType) -> Iterator[Any]:
-    yield function.__qualname__
-    # Even a known one may be a decorator, with the user's function in its closure.
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # The variable has no value yet.
-            continue
-    if _package_of(function) in _KNOWN | _CLOSED:
-        return
-    yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-    names = list(_names_in(function.__code__))
-    is_installed = function.__code__.co_filename.startswith(_INSTALLED)
-    for value in (function.__globals__[name] for name in names if name in function.__globals__):
-        if is_installed:  # A library's globals lead to all the rest of it.
-            yield value if isinstance(value, _PLAIN) else None
-        elif isinstance(value, ModuleType) and _is_users(value):
-            yield [vars(value).get(name) for name in names]
-        else:
-            yield value
+def _script_code(module: Any) -> Any:
+    if not hasattr(module._c, "forward"):  # A container.
+        return None
+    code, constants = module.code_with_constants
+    return re.sub(r"___torch_mangle_\d+", "", code), constants.const_mapping
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
-
-
-def _parts_of_class(kind: type) -> Iterator[Any]:
-    yield kind.__qualname__
-    for base in kind.__mro__:
-        if _package_of(base) not in _KNOWN | _CLOSED:
-            for name, member in vars(base).items():
-                member = getattr(member, "__func__", getattr(member, "fget", member))
-                if isinstance(member, FunctionType) or not name.startswith("__"):
-                    yield member
-
-
-def _parts_of_object(value: Any) -> list[Any]:
-    holds_settings = isinstance(value, nn.Module | Namespace | SimpleNamespace)
-    is_closed = _package_of(type(value)) in _CLOSED or isinstance(value, ModuleType)
-    is_plumbing = _package_of(type(value)) in sys.stdlib_module_names and not holds_settings
-    if is_closed or is_plumbing:
-        return []
-    state = dict(getattr(value, "__dict__", {}))
-    if isinstance(value, nn.Module):  # Its mode is ours to set, and its empty tables are torch's.
-        state = {k: v for k, v in state.items() if k != "training" and not _is_empty(v)}
-    return [type(value), state]
-
-
-def _is_empty(value: object) -> bool:
-    return value is None or (isinstance(value, dict | set) and not value)
-
-
-def _package_of(value: Any) -> str:
-    return str(getattr(value, "__module__", "")).partition(".")[0]
-
-
-def _is_users(module: ModuleType) -> bool:
-    is_known = module.__name__.partition(".")[0] in _KNOWN
-    return not is_known and not str(getattr(module, "__file__", "")).startswith(_INSTALLED)
+def _script_attributes(module: Any) -> list[Any]:
+    names = re.findall(r"^\s+(\w+) = ", module._c.dump_to_str(False, True, False), re.MULTILINE)
+    own = (name for name in dict.fromkeys(names) if name != "training" and module._c.hasattr(name))
+    return [module._c.getattr(name) for name in own]

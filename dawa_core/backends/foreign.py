@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,23 @@ Pullback = Callable[[Array], Any]
 """From the gradient at the logits to the gradient at the images."""
 
 _OUT_OF_MEMORY = re.compile("OOM when|Out of memory|Failed to allocate")
+
+
+_converting: ContextVar[bool] = ContextVar("converting", default=False)
+
+
+@contextmanager
+def converted_to_torch() -> Iterator[None]:
+    """In this thread, a model that converts to torch runs as torch, where it can be watched."""
+    token = _converting.set(True)
+    try:
+        yield
+    finally:
+        _converting.reset(token)
+
+
+def is_converting() -> bool:
+    return _converting.get()
 
 
 class ForeignModule(nn.Module):

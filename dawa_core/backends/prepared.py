@@ -81,8 +81,10 @@ class Prepared:
     def copy_for_referee(self, untouched: SafeCall) -> SafeCall | None:
         """The plain copy on an accelerator, if its logits show which of its answers are close.
 
-        Those of a model that draws, or that only votes, do not.
+        Those of a model that draws, or that only votes, do not. Nor can a batch be asked in part.
         """
+        if untouched.depends_on_batch:
+            return None
         if self.device in (CPU, untouched.device) or self.randomized or untouched.has_drawn:
             return None
         return self.real.plain if self.real.behaviour.gradient_flows else None

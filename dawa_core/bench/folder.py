@@ -21,6 +21,7 @@ from dawa_core.support.files import write_atomically
 
 FORMAT_VERSION = 3
 TABLE_FILES = ("table.csv", "table.md", "table.tex")
+REPORT_PAGE, REPORT_JSON = "report.html", "audit.json"
 _PLAN, _WHOLE, _CHUNKS, _IMAGES = "run.json", "outcomes.npz", "chunks", "adversarial"
 
 
@@ -65,7 +66,8 @@ class RunFolder:
             found = self.finished(number) if plan.build else self._old_chunks(plan, number)
             if found is not None and not found.verdict.is_pending.any():
                 cells[number] = found
-        if self.is_complete:  # Perhaps only just now, which is why cells were missing.
+        # Asked again: the run may have finished meanwhile, and removed its cells' files.
+        if self.is_complete:
             stored: dict[int, Arrays] = {}
             for key, values in read_arrays(self._results / _WHOLE).items():
                 cell, _, name = key.partition(".")
@@ -79,12 +81,12 @@ class RunFolder:
 
     def so_far(self, plan: Plan, cell: int) -> Outcomes | None:
         """Of an unfinished audit. Images that it has not reached are pending."""
-        return self._read(f"{cell:03}-so-far") if plan.build else self._old_chunks(plan, cell)
+        return self.read(f"{cell:03}-so-far") if plan.build else self._old_chunks(plan, cell)
 
     def finished(self, cell: int) -> Outcomes | None:
-        return self._read(f"{cell:03}")
+        return self.read(f"{cell:03}")
 
-    def _read(self, name: str, rows: torch.Tensor | None = None) -> Outcomes | None:
+    def read(self, name: str, rows: torch.Tensor | None = None) -> Outcomes | None:
         """None if it is missing or damaged, or is of other rows."""
         with suppress(DawaError, KeyError, ValueError, TypeError):
             arrays = read_arrays(self.path / _CHUNKS / f"{name}.npz")
@@ -184,6 +186,8 @@ class RunFolder:
     def tidy(self) -> None:
         """Let a finished draft move in, and remove what a finished run no longer needs."""
         if (draft := self.draft.path) == self._results:
+            for name in (*TABLE_FILES, *self._old_report()):
+                (self.path / name).unlink(missing_ok=True)
             for name in (_WHOLE, _PLAN):
                 write_atomically(self.path / name, (draft / name).read_bytes())
             if (draft / _IMAGES).exists():
@@ -192,9 +196,23 @@ class RunFolder:
                 shutil.copytree(draft / _IMAGES, self.path / _IMAGES, dirs_exist_ok=True)
             (draft / _WHOLE).unlink()
             shutil.rmtree(draft)
-        if self.is_complete:
+        if self.exists and self.is_complete:
             shutil.rmtree(self.path / _CHUNKS, ignore_errors=True)
             self._progress.unlink(missing_ok=True)
+
+    def _old_report(self) -> tuple[str, ...]:
+        """Its files, if the folder holds a report on this run's first defense and images."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            record, first = (
+                json.loads((self.path / REPORT_JSON).read_bytes()),
+                self.plan().defenses[0],
+            )
+            if (record["defense"], record["provenance"]["images_hash"]) == (
+                first.name,
+                first.images_hash,
+            ):
+                return REPORT_PAGE, REPORT_JSON
+        return ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,7 +223,7 @@ class CellStore(Store):
     cell: int
 
     def recall(self, chunk: Chunk) -> Outcomes | None:
-        return self.folder._read(f"{self.cell:03}-{chunk.name}", chunk.rows)
+        return self.folder.read(f"{self.cell:03}-{chunk.name}", chunk.rows)
 
     def keep(self, chunk: Chunk, outcomes: Outcomes) -> None:
         arrays = to_arrays(outcomes, self.keeps_images) | {"rows": chunk.rows.numpy()}

@@ -4,10 +4,12 @@ import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from dawa_core.attacks.job import Job
 from dawa_core.attacks.results import Progress, no_progress, span
+from dawa_core.audit.run import Audit
 from dawa_core.bench.folder import CellStore, RunFolder
 from dawa_core.bench.plan import Plan
 from dawa_core.support.errors import DawaError, StaleRunError
@@ -27,18 +29,25 @@ def run_plan(
     again: bool = False,
     progress: Progress = no_progress,
     tell: Tell = print,
+    time_limit: float | None = None,
     group: ProcessGroup = _ONE_PROCESS,
-) -> None:
-    """Run whatever the folder lacks. A kill loses at most one chunk in each process."""
-    if not all(map(plan.is_same_run, group.gather(plan))):
+) -> RunFolder:
+    """Run whatever the folder lacks. A kill loses at most one chunk in each process.
+
+    It gives the folder with the newest results: a draft, if the time ran out in one.
+    """
+    # A model may hold its process's rank, so only the leader's fingerprints count.
+    unprinted = replace(plan, defenses=[replace(each, fingerprint=None) for each in plan.defenses])
+    if not all(map(unprinted.is_same_run, group.gather(plan))):
         raise DawaError("The processes have different releases, models, data or settings.")
     with ExitStack() as stack:
         if group.leads:
             stack.enter_context(folder.locked())
         if work := group.leader(partial(_where_to_work, plan, folder, again, tell)):
             watch = _watching(folder, progress) if group.leads else progress
-            _run_cells(plan, jobs, work, watch, group)
+            _run_cells(plan, jobs, work, watch, time_limit, group)
         group.leader(folder.tidy)
+    return work if work and work.exists else folder
 
 
 def _where_to_work(plan: Plan, folder: RunFolder, again: bool, tell: Tell) -> RunFolder | None:
@@ -70,14 +79,21 @@ def _where_to_work(plan: Plan, folder: RunFolder, again: bool, tell: Tell) -> Ru
     if not again:
         tell(f"The run in {path} was begun by {stored.maker}, so it is computed anew.")
     draft = folder.draft
-    if not (draft.exists and plan.is_same_run(draft.plan())):
+    if draft.exists and plan.is_same_run(draft.plan()):
+        tell(f"Resuming the new run from what is stored in {path}.")
+    else:
         shutil.rmtree(draft.path, ignore_errors=True)
         draft.start(plan)
     return draft
 
 
 def _run_cells(
-    plan: Plan, jobs: Mapping[str, Job], folder: RunFolder, progress: Progress, group: ProcessGroup
+    plan: Plan,
+    jobs: Mapping[str, Job],
+    folder: RunFolder,
+    progress: Progress,
+    time_limit: float | None,
+    group: ProcessGroup,
 ) -> None:
     finished = group.leader(lambda: set(folder.outcomes(plan)))
     efforts = [plan.attack(cell).effort for cell in plan.cells]
@@ -88,9 +104,14 @@ def _run_cells(
         shares = (sum(efforts[:end]) / sum(efforts) for end in (number, number + 1))
         watch = partial(_titled, span(progress, *shares), f"{cell.defense}: {attack.title}")
         store = CellStore(plan.chunk, plan.save_images, group, folder=folder, cell=number)
+        if isinstance(attack, Audit):
+            attack = replace(attack, time_limit=time_limit)
         outcomes = attack.suited_to(job).outcomes(job, watch, store)
-        group.leader(partial(folder.finish, number, outcomes, job.data.labels, plan.chunk))
-    group.leader(partial(folder.pack, plan))
+        if not outcomes.finding("time-limit"):  # Else the same command goes on with it.
+            group.leader(partial(folder.finish, number, outcomes, job.data.labels, plan.chunk))
+            finished.add(number)
+    if len(finished) == len(plan.cells):
+        group.leader(partial(folder.pack, plan))
 
 
 def _titled(progress: Progress, title: str, done: float, _: str) -> None:

@@ -41,7 +41,7 @@ def footnotes(lines: list[Line]) -> list[str]:
     """What the grid's marks mean, and the findings behind its figures."""
     notes = []
     if any(line.black_box_bound for line in lines):
-        notes.append(f"{_BOUND} A black-box upper bound: no gradient could be trusted.")
+        notes.append(f"{_BOUND} A black-box upper bound, which may be loose: the findings say why.")
     if any(line.is_partial for line in lines):
         notes.append(f"{_PARTIAL} The run is unfinished: the worst case of its attacks so far.")
     return notes + [

@@ -63,7 +63,7 @@ def main() -> None:
     except SystemExit as end:  # From the user's own code, or from a pipe that was closed.
         if not isinstance(end.code, int | None):
             print(end.code, file=sys.stderr)
-        status = _CRASHED if end.code else 0
+        status = 0 if sys.argv[1:2] == ["app"] and not end.code else _CRASHED
     except Exception:
         traceback.print_exc()
         status = _CRASHED

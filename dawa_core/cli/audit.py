@@ -71,6 +71,12 @@ def audit(
     allow_bound: Annotated[
         bool, Option("--allow-bound", help="Let --fail-under pass a figure that is only a bound.")
     ] = False,
+    time_limit: Annotated[
+        float | None,
+        Option(
+            min=0, help="Data set: seconds for each defense. Then the figure so far is a bound."
+        ),
+    ] = None,
     chunk: runs.Chunk = None,
     again: runs.Again = False,
     disguise: common.Disguise = None,
@@ -82,7 +88,8 @@ def audit(
     threshold = None if fail_under is None else read_threshold(fail_under)
     image, sources = _image_and_defenses(subject, defenses or [], data)
     if image:
-        unusable = {"--limit": limit, "--fail-under": fail_under, "--chunk": chunk}
+        unusable: dict[str, object] = {"--limit": limit, "--fail-under": fail_under}
+        unusable |= {"--chunk": chunk, "--time-limit": time_limit}
         unusable |= {"--quick": quick or None, "--again": again or None}
         _refuse(unusable, "a data set. Give --data and no image")
         _check_image_and_folder(image, out)
@@ -95,7 +102,7 @@ def audit(
         opened = common.open_all(sources, device, data, given, disguise)
         loaded = [defense for defense, _ in opened]
         threat = runs.threat_for(loaded, eps, norm)
-        attack = make_audit(threat.eps, threat.norm, seed, level)
+        attack = make_audit(threat.eps, threat.norm, seed, level, time_limit)
         # Options apply to every defense, so what was detected about one of two is not among them.
         settled = {k: v for k, v in opened[0][1].items() if opened[-1][1].get(k) == v} | given
         named = [*(("defense", source) for source in sources), *settled.items()]

@@ -48,12 +48,12 @@ class DataSetAudit:
             group.leader(lambda: self._check_folder(folder, stored, plan))
             jobs = {name: Job.on(*pair, self.device) for name, pair in loaded.items()}
             plan = replace(plan, provenance=runs.provenance_of(jobs))
-            runs.fill(folder, plan, jobs, self.again, group)
+            newest = runs.fill(folder, plan, jobs, group, self.again, self.audit.time_limit)
             if not group.leads:
                 return None
-            record = read_record(folder, command_for(folder.plan(), self.sources))
+            record = read_record(newest, command_for(newest.plan(), self.sources))
         assert record is not None
-        if out:
+        if out and newest.path == out:  # An unfinished draft replaces no report.
             page = write_report(out, record, [images for _, images in loaded.values()])
             common.say(f"Wrote {page} and {out / JSON}")
         return record

@@ -93,7 +93,7 @@ def bench(
             level=level,
             full=full,
         )
-        runs.fill(folder, plan, jobs, again, group)
+        runs.fill(folder, plan, jobs, group, again)
     if not group.leads:
         return
     lines = lines_of(read_scores([folder]))

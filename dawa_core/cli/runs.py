@@ -52,10 +52,24 @@ def provenance_of(jobs: Mapping[str, Job]) -> dict[str, Any]:
 
 
 def fill(
-    folder: RunFolder, plan: Plan, jobs: Mapping[str, Job], again: bool, group: ProcessGroup
-) -> None:
+    folder: RunFolder,
+    plan: Plan,
+    jobs: Mapping[str, Job],
+    group: ProcessGroup,
+    again: bool,
+    time_limit: float | None = None,
+) -> RunFolder:
     with common.progress_bar(quiet=not group.leads) as progress:
-        run_plan(plan, jobs, folder, again=again, progress=progress, tell=common.say, group=group)
+        return run_plan(
+            plan,
+            jobs,
+            folder,
+            again=again,
+            progress=progress,
+            tell=common.say,
+            time_limit=time_limit,
+            group=group,
+        )
 
 
 def images_for(

@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import nn
@@ -14,13 +15,16 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 _borrowers: Counter[int] = Counter()
 """For the id of each layer in training mode and each trainable weight that is on loan."""
 _lock = threading.Lock()
+is_learning: ContextVar[bool] = ContextVar("is_learning", default=False)
+"""A model that trains its own weights is being called, so a module that it reaches keeps them."""
 
 
 @contextmanager
 def evaluating(*modules: nn.Module) -> Iterator[None]:
     """Eval mode and frozen weights, until the last thread that needs them is done."""
     layers = [layer for module in modules for layer in module.modules()]
-    weights = [weight for module in modules for weight in module.parameters()]
+    frozen = () if is_learning.get() else modules
+    weights = [weight for module in frozen for weight in module.parameters()]
     with _lock:
         loan: list[nn.Module | nn.Parameter] = [
             *(layer for layer in layers if layer.training or id(layer) in _borrowers),

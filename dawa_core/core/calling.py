@@ -73,6 +73,8 @@ class SafeCall:
     """Modules that it calls but does not hold, as a closure does."""
     draws: bool = False
     """It was seen to draw from the global random generators."""
+    depends_on_batch: bool = False
+    """An image's logits change with the others in its batch, so no batch may be cut up."""
     memory_format: torch.memory_format = torch.contiguous_format
     private: bool = False
     """The module is our own copy, and stays frozen and in eval mode."""
@@ -136,8 +138,9 @@ class SafeCall:
 
     def in_batches(self, images: Tensor) -> Tensor:
         """The logits of any number of images but none."""
+        batcher = Batcher.whole(images) if self.depends_on_batch else Batcher(images, self.device)
         with reproducible(self.device):
-            parts = Batcher(images, self.device).map(lambda part: self(images[part]), len(images))
+            parts = batcher.map(lambda part: self(images[part]), len(images))
         return torch.cat(parts)
 
     def varies(self, images: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """A classifier under test."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -14,9 +14,9 @@ from dawa_core.core.calling import (
     as_module,
     device_of,
     named_by,
-    needs_float32_copy,
 )
-from dawa_core.core.conforming import conformed, fitting_widths
+from dawa_core.core.conforming import fitting_widths
+from dawa_core.core.habits import Habits, find_habits
 from dawa_core.core.layout import Layout
 from dawa_core.core.preprocessing import InputShape
 from dawa_core.core.published import Published
@@ -27,24 +27,6 @@ from dawa_core.support.hashes import weight_hash
 from dawa_core.support.random_streams import RandomStream
 
 _PROBE_IMAGES = 8
-
-
-@dataclass(frozen=True)
-class _Habits:
-    """What a first call has shown about a module."""
-
-    network: nn.Module
-    call: SafeCall
-    named: tuple[nn.Module, ...]
-
-    def still_hold_for(self, module: nn.Module) -> bool:
-        """Its owner may have moved it, or given its function another network.
-
-        A float32 copy would miss any change to the weights, so it is made anew each time.
-        """
-        is_in_place = device_of(module, *self.call.outsiders) in (None, self.call.device)
-        is_own = self.call.module is self.network and not needs_float32_copy(module)
-        return is_in_place and is_own and self.named == named_by(module)
 
 
 class Defense:
@@ -64,6 +46,8 @@ class Defense:
             out, there are K outputs, or 2K with y+K meaning y.
         smooth: An easier output of the same model, such as an ensemble's mean, for gradient
             attacks to aim at. Only the module itself decides what is broken.
+        reset: For a model that remembers its queries: a function that makes it forget them. It is
+            called before each query, and so before each verdict.
         name: For pages and reports.
         published: Somebody else's figures for this model, which reports set beside their own.
     """
@@ -78,11 +62,14 @@ class Defense:
         *,
         outputs: Iterable[int | None] | Layout | str | None = None,
         smooth: Forward | None = None,
+        reset: Callable[[], object] | None = None,
         name: str | None = None,
         published: Published | None = None,
     ) -> None:
         if not callable(module):
             raise DawaError(f"A Defense needs a torch module, not {type(module).__name__}.")
+        if reset is not None and not callable(reset):
+            raise DawaError("reset must be a function that takes no arguments.")
         self._layout = layout = None if outputs is None else Layout.of(outputs)
         if num_classes is None and class_names is not None:
             num_classes = len(class_names)
@@ -104,11 +91,11 @@ class Defense:
         self.surrogate = None if surrogate is None else as_module(surrogate)
         self.smooth = None if smooth is None else as_module(smooth)
         self.name = name or type(module).__name__
-        self.published = published
+        self.reset, self.published = reset, published
         self.outputs_given = outputs is not None
         self.inner: Defense | None = None
         """The defense that this one was built around, whose layout it has taken over."""
-        self._habits: _Habits | None = None
+        self._habits: Habits | None = None
         self._stream = RandomStream("defense")
 
     @classmethod
@@ -163,11 +150,10 @@ class Defense:
             probe = images.detach() if len(images) else images.new_zeros(1, *images.shape[1:])
             with computing(images.device):
                 given = self._layout if self.outputs_given else None
-                network, call = conformed(
-                    self.module, probe, fitting_widths(self.num_classes, given)
-                )
-                self._check_width(call.seeded("width")(probe[:1]).shape[1])
-            self._habits = _Habits(network, call, named_by(self.module))
+                widths = fitting_widths(self.num_classes, given)
+                habits = find_habits(self.module, probe, widths, self.reset)
+            self._check_width(habits.width)
+            self._habits = habits
         return self._habits.call
 
     def logits(self, images: Tensor, stream: RandomStream | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """What an audit can notice about a model. docs/audit.md has a paragraph on each."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from dawa_core.core.tensors import mean_of
@@ -16,9 +17,14 @@ TITLES = {
     "misleading-gradient": "The gradient misleads",
     "post-processing": "The scores are not the network's own",
     "score-jump": "The scores jump at the boundary",
+    "several-decisions": "Several decisions make the answer",
+    "batch-dependent": "An image's logits depend on its batch",
+    "stateful": "The model remembers",
     "randomized": "Repeated calls differ",
     "inference-optimization": "The forward pass computes gradients",
     "black-box-stronger": "A black-box attack beat the gradients",
+    "unexplained": "Something unseen holds some survivors",
+    "time-limit": "The time ran out",
     "audit-beaten": "Another attack beat the audit",
     "not-converged": "The margin was still falling",
     "non-finite": "The model gives NaN or infinity",
@@ -42,6 +48,15 @@ class Finding:
     def as_json(self) -> dict[str, str]:
         names = ("code", "evidence", "action", "title")
         return {name: getattr(self, name) for name in names}
+
+
+def why_a_bound(codes: Collection[str]) -> str:
+    """For a figure that is only a bound, from the codes of its findings."""
+    reasons = {
+        "time-limit": "The time ran out",
+        "unexplained": "Something that the audit cannot see holds some survivors",
+    }
+    return next((reasons[c] for c in reasons if c in codes), "No gradient could be trusted")
 
 
 def audit_beaten(attacks: list[str], images: int) -> Finding:

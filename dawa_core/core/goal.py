@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self
 
 from torch import Tensor
 
@@ -42,7 +43,7 @@ class Goal:
         true_outputs, safe = layout.first_output(labels), layout.safe(labels)
         return cls(layout, labels, true_outputs, safe, targets, outputs, c)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Goal":
+    def __getitem__(self, rows: Tensor | slice) -> Self:
         tensors = {k: v[rows] for k, v in vars(self).items() if isinstance(v, Tensor)}
         return replace(self, **tensors)  # type: ignore[arg-type]
 

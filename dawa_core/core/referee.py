@@ -14,6 +14,7 @@ from dawa_core.core.threat import Threat
 from dawa_core.core.verdict import Verdict
 from dawa_core.support.batching import chunk_size
 from dawa_core.support.errors import DawaError
+from dawa_core.support.hashes import in_hash_order
 from dawa_core.support.random_streams import RandomStream
 
 FRESH_DRAWS = 10
@@ -156,8 +157,11 @@ def verify(
         referee = Referee(defense.call(images), defense.layout, defense.is_randomized(images))
         verdict = Verdict.pending(len(images)).to(images.device)
         size = chunk_size(images, images.device)
+        order = torch.arange(len(images), device="cpu")
+        if referee.call.depends_on_batch:  # The batches that an attack's referee would take.
+            order = in_hash_order(images, labels)
         for start in range(0, len(images), size):
-            rows = slice(start, start + size)
+            rows = order[start : start + size]
             verdict[rows] = referee.judge(
                 threat, images[rows], labels[rows], adversarial[rows], (seed, start)
             )

@@ -12,6 +12,7 @@ from dawa_core.attacks.trace import Trace
 from dawa_core.audit.single import ImageAudit
 from dawa_core.audit.smallest_eps import Curve
 from dawa_core.bench.scores import Share
+from dawa_core.core.findings import why_a_bound
 from dawa_core.core.layout import State
 from dawa_core.core.tensors import as_batch
 from dawa_core.core.threat import Threat
@@ -66,7 +67,7 @@ def _result(result: AttackResult) -> str | None:
     if result.clean_rejection_rate:
         detail += f" The defense rejects {result.clean_rejection_rate:.1%} of the clean images."
     if result.black_box_bound:
-        detail += " Only black-box attacks could run."
+        detail += f" {why_a_bound([each.code for each in result.findings])}, so it is a bound."
     ends = [
         (tone(state), _end(State(state), robust)) if right else (tone(None), "wrong when clean")
         for state, robust, right in zip(

@@ -1,6 +1,6 @@
 """The one way from a model, as its source supplies it, and the user's overrides to a Defense."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +42,7 @@ class Supplied:
     channel_order: str = "rgb"
     surrogate: nn.Module | None = None
     smooth: nn.Module | None = None
+    reset: Callable[[], object] | None = None
     inner: Defense | None = None
     """A defense that it was built around, whose layout is still to be checked."""
     published: Published | None = None
@@ -72,7 +73,9 @@ def with_overrides(model: Supplied, overrides: Overrides, device: torch.device) 
 
     def prepared(part: nn.Module) -> nn.Module:
         part = for_raw_images(part, normalization, given.get("channel_order", model.channel_order))
-        return part.to(device).eval().requires_grad_(False)
+        for weight in part.parameters():  # TorchScript refuses to have it done at once.
+            weight.requires_grad_(False)
+        return part.to(device).eval()
 
     defense = Defense(
         prepared(model.module),
@@ -82,6 +85,7 @@ def with_overrides(model: Supplied, overrides: Overrides, device: torch.device) 
         surrogate=None if model.surrogate is None else prepared(model.surrogate),
         smooth=None if model.smooth is None else prepared(model.smooth),
         name=model.name,
+        reset=model.reset,
         published=model.published,
     )
     if model.inner and overrides.layout is None:

@@ -69,6 +69,13 @@ class Batcher:
         self.few = 0 if device.type == "cpu" else _scaled(_FEW_IMAGES, images, least=1)
         """A batch of this size is no slower than a smaller one."""
 
+    @classmethod
+    def whole(cls, images: Tensor) -> "Batcher":
+        """One that neither pads nor cuts a batch that fits, and is alike on every device."""
+        batcher = cls(images, CPU)
+        batcher._grain = 1
+        return batcher
+
     def padded(self, count: int) -> int:
         """The count, raised to where spare rows cost less than the small batches they save."""
         rest = count % self.size

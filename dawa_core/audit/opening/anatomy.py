@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from dawa_core.audit.opening.decisions import Decisions
 from dawa_core.audit.opening.shadow import Shadow
 from dawa_core.audit.opening.view import Core
 from dawa_core.support.text import counted
@@ -39,6 +40,10 @@ class Anatomy:
     core_outputs: int
     after: tuple[str, ...]
     outputs: int
+    voters: int = 1
+    """How many heads, or calls of one, have a say in the answer."""
+    gates: int = 0
+    """How many scores are compared with a threshold that can change the answer."""
 
     @property
     def core_in_words(self) -> str:
@@ -46,9 +51,9 @@ class Anatomy:
         return f"a network of {size}" if self.cores == 1 else f"{self.cores} heads on {size}"
 
 
-def describe(shadow: Shadow, core: Core, outputs: int) -> Anatomy:
+def describe(shadow: Shadow, core: Core, outputs: int, decisions: Decisions | None) -> Anatomy:
     layers = {head.layer for head in core.heads}
-    readouts = [each for each in shadow.readouts if each.layer in layers]
+    readouts = [each for each in shadow.readouts if each.layer in layers or not layers]
     inside = {layer for each in readouts for layer in each.mark.layers}
     # The steps between two calls prepare the second.
     before, position, shape = [], 0, tuple(shadow.images.shape[1:])
@@ -62,13 +67,15 @@ def describe(shadow: Shadow, core: Core, outputs: int) -> Anatomy:
         input_shape=tuple(shadow.images.shape[1:]),
         before=_telling(before),
         core_input=shape,
-        cores=len(core.heads),
+        cores=max(1, len(core.heads)),
         layers=len(inside),
         weights=sum(math.prod(shape) for shape, _ in inside),
-        calls=core.heads[0].rows.each,
-        core_outputs=readouts[0].scores.shape[1],
+        calls=core.rows.each,
+        core_outputs=readouts[0].scores.shape[1] if layers else outputs,
         after=_telling(shadow.steps[position:]),
         outputs=outputs,
+        voters=len(decisions.voters) if decisions else 1,
+        gates=decisions.gate_count if decisions else 0,
     )
 
 

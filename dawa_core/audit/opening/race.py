@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from dawa_core.attacks.job import Job
 from dawa_core.audit.opening.anatomy import Anatomy, describe
-from dawa_core.audit.opening.shadow import Passage
+from dawa_core.audit.opening.decisions import Decisions, find_decisions
+from dawa_core.audit.opening.marks import Passage
 from dawa_core.audit.opening.survey import Survey
 from dawa_core.audit.opening.view import Core, Merge, View
 from dawa_core.audit.walks import Walk, falling_margin, far, shortened, walk
@@ -43,11 +44,16 @@ class Opening:
     changes_scores: bool = False
     detour: float = 1.0
     """How many times further the label holds along the model's own gradient than the view's."""
+    decisions: Decisions | None = None
+    """None if one network decides alone."""
 
     @property
     def is_bare(self) -> bool:
         """A network was found, and nothing around it alters its gradient or its scores."""
-        return bool(self.anatomy and not (self.view or self.second_best or self.changes_scores))
+        return bool(
+            self.anatomy
+            and not (self.view or self.second_best or self.changes_scores or self.decisions)
+        )
 
     @property
     def misleads(self) -> bool:
@@ -137,8 +143,22 @@ class Race:
         best, second = self._rank(views, faithful)
         core = (best.view or views[0].view).core  # type: ignore[union-attr]
         detour = self.own.distance / best.distance if self.own and best.view else 1
-        anatomy = describe(survey.shadow, core, layout.width)
-        return Opening(anatomy, best.view, [each.view for each in second], not faithful, detour)
+        decisions = None
+        if not untouched:
+            with suppress(ModelError):
+                decisions = find_decisions(survey, self.batch.originals, self.model.randomized)
+        if decisions and decisions.gates and not decisions.scores_rejection and best.view:
+            second = [each for each in second if each.view]  # Its own gradient sees no gate either.
+        if decisions and faithful and not decisions.gate_count:  # Its heads are only averaged.
+            decisions = None
+        return Opening(
+            anatomy=describe(survey.shadow, core, layout.width, decisions),
+            view=best.view,
+            second_best=[each.view for each in second],
+            changes_scores=not faithful,
+            detour=detour,
+            decisions=decisions,
+        )
 
     def _survey(self, layout: Layout, probe: Tensor) -> Survey:
         """On as many of the images as fit into memory. With none, that is an error."""
@@ -184,8 +204,9 @@ class Race:
         return False
 
     def _views(self, survey: Survey) -> Iterator[_Runner]:
-        passages = list(Passage)
-        for core in survey.cores():
+        has_steps = survey.shadow.comparisons.has_steps
+        passages = [each for each in Passage if has_steps or each is not Passage.SOFT]
+        for core in survey.cores:
             for merge in _merges(core, survey):
                 distinct: dict[Passage, _Runner] = {}
                 for passage in passages:
@@ -203,6 +224,8 @@ class Race:
 
 def _merges(core: Core, survey: Survey) -> Iterator[Merge]:
     yield Merge.MEAN
+    if not core.heads:
+        return
     calls = sum(readout.layer == core.heads[0].layer for readout in survey.shadow.readouts)
     if calls > 1 and core.heads[0].rows.each > 1:
         yield Merge.LAST

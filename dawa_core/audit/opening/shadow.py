@@ -8,7 +8,6 @@ to one thread, and sees modules, closures and exported graphs alike.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from enum import Enum
 from typing import Any
 
 import torch
@@ -18,6 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dawa_core.audit.opening import operations
 from dawa_core.audit.opening.bridges import Fit, fit_picture, fit_values
+from dawa_core.audit.opening.comparisons import Comparisons
+from dawa_core.audit.opening.marks import Layer, Mark, Passage, Readout, Rows
 from dawa_core.audit.opening.operations import Operation, map_tensors, tensors_in
 
 # Correlations: a picture after JPEG or noise is above the first, and any distortion of it that a
@@ -25,59 +26,6 @@ from dawa_core.audit.opening.operations import Operation, map_tensors, tensors_i
 _NEARLY_THE_SAME, _RELATED = 0.9, 0.6
 _SMALL_TERM = 0.2
 _ANCHORS = 6
-
-Layer = tuple[tuple[int, ...], int]
-"""A weight's shape, and its place among those of that shape. Both survive copying the model."""
-
-
-class Passage(Enum):
-    """How the gradient gets from the core back to the input."""
-
-    FOLLOW = "follow"
-    """Through the model's own operations, with bridges only where they have no gradient."""
-    SKIP = "skip"
-    """The same, but past any step that changes its input only a little."""
-    STRAIGHT = "straight"
-    """Over one bridge."""
-
-
-@dataclass(frozen=True)
-class Mark:
-    """What we know of a tensor that descends from the input."""
-
-    twin: Tensor
-    layers: frozenset[Layer] = frozenset()
-    """Those that it went through since it last was a picture."""
-    entry: tuple[int, tuple[int, ...]] | None = None
-    """The step at which it entered the first of them, and its shape there."""
-    last: Layer | None = None
-    """The layer that it came from, until that has given a row of scores."""
-    readout: "Readout | None" = None
-
-
-@dataclass
-class Readout:
-    """Rows of scores that a layer gave: logits, unless further layers follow."""
-
-    layer: Layer
-    mark: Mark
-    step: int
-
-    @property
-    def scores(self) -> Tensor:
-        return self.mark.twin.flatten(1)
-
-
-@dataclass(frozen=True)
-class Rows:
-    """How the rows that a core sees, over all its calls in one pass, belong to the images."""
-
-    each: int = 1
-    interleaved: bool = False
-
-    def images(self, start: int, count: int, total: int, device: torch.device) -> Tensor:
-        places = torch.arange(start, start + count, device=device)
-        return (places // self.each if self.interleaved else places) % total
 
 
 @dataclass(eq=False)
@@ -89,6 +37,8 @@ class Shadow(TorchFunctionMode):
     rows: Rows = field(default_factory=Rows)
     overwrite: Callable[[Layer, Tensor], Tensor] | None = None
     """Gives the model other scores than a layer's own."""
+    flipped: int | None = None
+    """The place of a gate that is made to fall the other way."""
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -98,6 +48,7 @@ class Shadow(TorchFunctionMode):
         """The places of the steps that work on what a layer made."""
         self.fed_on: set[Layer] = set()
         """The layers whose results went on into another."""
+        self.comparisons = Comparisons(len(self.images), self.passage is Passage.SOFT, self.flipped)
         self._layers: dict[tuple[tuple[int, ...], int], tuple[Layer, Tensor]] = {}
         self._entered: dict[Layer, int] = {}
         self._anchors: list[Mark] = []
@@ -105,6 +56,10 @@ class Shadow(TorchFunctionMode):
         self._marks = WeakIdKeyDictionary()  # A twin lives no longer than its original.
         self.given = self.images.detach().clone()
         self._marks[self.given] = Mark(self.images.clone())
+
+    @property
+    def gates(self) -> list[Tensor]:
+        return self.comparisons.gates
 
     def mark_of(self, tensor: Tensor) -> Mark | None:
         return self._marks.get(tensor)
@@ -127,7 +82,10 @@ class Shadow(TorchFunctionMode):
             return result
         wants_graph = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():
-            return self._run(operation, func, args, kwargs, wants_graph)
+            result = self._run(operation, func, args, kwargs, wants_graph)
+            if not operation.in_place:
+                self.comparisons.note(self._marks, operation.name, func, args, kwargs, result)
+            return result
 
     def _run(self, operation: Operation, func: Any, args: Any, kwargs: Any, graph: bool) -> Any:
         """Do the operation on the twins, and give the model its result."""
@@ -159,7 +117,7 @@ class Shadow(TorchFunctionMode):
         else:
             result = map_tensors(Tensor.detach, twins)
         made = [self._descend(x, operation, marks, layer, inputs) for x in tensors_in(twins)]
-        if graph and any(x.requires_grad and self.mark_of(x) for x in inputs):
+        if graph and any(x.requires_grad for x in inputs):
             own = as_asked()  # It takes gradients itself, so it needs a graph of its own.
             result = first if operation.in_place else own
         elif result is first and first.data_ptr() != twins.data_ptr():

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from dawa_core.audit.opening.shadow import Layer, Rows
+from dawa_core.audit.opening.marks import Layer, Rows
 from dawa_core.audit.opening.view import Core, Head, by_image, watch
 from dawa_core.core.calling import SafeCall
 from dawa_core.core.layout import REJECT, Layout
@@ -53,6 +53,7 @@ class Survey:
             for readout in last
         )
 
+    @cached_property
     def cores(self) -> list[Core]:
         """The last layers, together. Then any earlier one that may give logits too."""
         classes, groups, earlier = self.layout.num_classes, defaultdict(list), []
@@ -63,7 +64,27 @@ class Survey:
             elif width in (classes, 2 * classes, self.layout.width):
                 earlier.append([self._head(layer)])
         found = (self._core(tuple(heads)) for heads in [*groups.values(), *earlier[-_MOST_CORES:]])
-        return [core for core in found if core][:_MOST_CORES]
+        cores = [core for core in found if core][:_MOST_CORES]
+        if (neighbours := self.shadow.comparisons.neighbours) is not None:
+            if neighbours.shape[1] == classes:
+                cores.append(Core((), tuple(range(classes)), Layout.plain(classes)))
+        elif self.shadow.comparisons.has_steps and not cores:
+            cores.append(Core((), tuple(range(self.layout.width)), self.layout))
+        return cores
+
+    def has_a_say(self, head: Head) -> bool:
+        return any(head in core.heads for core in self.cores)
+
+    def voters(self) -> Iterator[Core]:
+        """Each last layer that may name a class, alone. Others may outvote any test of it."""
+        classes = self.layout.num_classes
+        for layer, scores in self._scores.items():
+            head, width = self._head(layer), scores.shape[1]
+            if known := next((core for core in self.cores if head in core.heads), None):
+                yield replace(known, heads=(head,))
+            elif layer not in self.shadow.fed_on and width in (classes, classes + 1, 2 * classes):
+                layout = Layout.default(classes, width - width % classes)
+                yield Core((head,), tuple(range(layout.width)), layout)
 
     def _head(self, layer: Layer) -> Head:
         scores, count = self._scores[layer], len(self.probe)

@@ -7,7 +7,10 @@ from enum import Enum
 import torch
 from torch import Tensor, nn
 
-from dawa_core.audit.opening.shadow import Layer, Passage, Rows, Shadow
+from dawa_core.audit.opening.marks import Layer, Passage, Rows
+from dawa_core.audit.opening.quantized import InFloats
+from dawa_core.audit.opening.shadow import Shadow
+from dawa_core.backends.foreign import converted_to_torch
 from dawa_core.core.calling import Forward
 from dawa_core.core.layout import REJECT, Layout
 
@@ -35,12 +38,17 @@ class Core:
     """Where a model's logits are made, and what they mean."""
 
     heads: tuple[Head, ...]
+    """With none, the scores are made by comparisons or by a search, and not by a layer."""
     columns: tuple[int, ...]
     """The outputs that the model makes use of."""
     layout: Layout
     """Of those outputs."""
     sign: int = 1
     """-1 where the lowest wins, as with distances."""
+
+    @property
+    def rows(self) -> Rows:
+        return self.heads[0].rows if self.heads else Rows()
 
 
 def watch(
@@ -49,12 +57,13 @@ def watch(
     passage: Passage = Passage.FOLLOW,
     rows: Rows | None = None,
     overwrite: Callable[[Layer, Tensor], Tensor] | None = None,
+    flipped: int | None = None,
 ) -> tuple[Shadow, Tensor]:
     """One forward pass under a shadow, and what the model answered."""
     with torch.inference_mode(False), torch.enable_grad():
         images = images if images.requires_grad else images.clone().requires_grad_()
-        shadow = Shadow(images, passage, rows or Rows(), overwrite)
-    with torch.no_grad(), shadow:
+        shadow = Shadow(images, passage, rows or Rows(), overwrite, flipped)
+    with torch.no_grad(), converted_to_torch(), shadow, InFloats():
         answer = model(shadow.given)
     return shadow, answer
 
@@ -98,10 +107,15 @@ class View(nn.Module):
 
     def with_answer(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The core's logits, and the model's own outputs in the same pass."""
-        shadow, answer = watch(self.module, images, self.passage, self.core.heads[0].rows)
+        shadow, answer = watch(self.module, images, self.passage, self.core.rows)
         return self._read(shadow, answer, images), answer
 
     def _read(self, shadow: Shadow, answer: Tensor, images: Tensor) -> Tensor:
+        if not self.core.heads:
+            found, mark = shadow.comparisons.neighbours, shadow.mark_of(answer)
+            if found is not None and found.shape[1] == self.layout.width:
+                return found.float()
+            return mark.twin.float() if mark else self._from_outside(answer, images)
         parts = []
         for head in self.core.heads:
             calls = [each.scores for each in shadow.readouts if each.layer == head.layer]

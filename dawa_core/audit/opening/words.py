@@ -1,7 +1,7 @@
 """What the audit says of a model that it opened."""
 
+from dawa_core.audit.opening.marks import Passage
 from dawa_core.audit.opening.race import Opening
-from dawa_core.audit.opening.shadow import Passage
 from dawa_core.audit.opening.view import Merge
 from dawa_core.core.findings import Finding
 
@@ -28,11 +28,15 @@ def opening_finding(opening: Opening, no_gradient: str | None) -> Finding:
     place = " and ".join(parts) or "the backward pass, or between the network's layers"
     calls = f", which sees each image {anatomy.calls} times" if anatomy.calls > 1 else ""
     several = anatomy.cores > 1 or anatomy.calls > 1
-    bridged = view.passage is not Passage.FOLLOW or (no_gradient and anatomy.before)
+    way = "."
+    if view.passage is Passage.SOFT:
+        way = ", with a slope for each comparison."
+    elif view.passage is not Passage.FOLLOW or (no_gradient and anatomy.before):
+        way = ", straight through the pre-processing (BPDA)."
     action = (
         f"Found {anatomy.core_in_words} inside{calls}, and followed the gradient of "
         + (_MERGES[view.merge] if several else "its logits")
-        + (", straight through the pre-processing (BPDA)." if bridged else ".")
+        + way
         + " Only the model's real answer counted as a break."
     )
     if view.layout.width > view.outer.width:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dawa_core.backends.foreign import Array, ForeignModule
+from dawa_core.backends.foreign import Array, ForeignModule, is_converting
 from dawa_core.backends.intake import Intake
 from dawa_core.backends.onnx.conversion import Conversion, ConversionError
 from dawa_core.backends.onnx.graph import Graph
@@ -75,10 +75,15 @@ class OnnxModule(nn.Module):
         self.notes = (_ON_THE_CPU,) if is_left_behind else ()
         self.runtime = FixedBatch(runtime, intake.batch) if intake.batch else runtime
         self.conversion: nn.Module | None = None
+        self.watched: nn.Module | None = None
+        self.no_gradient: str | None = None
         try:
-            conversion = _checked_conversion(graph, runtime, intake)
+            conversion, self.no_gradient = _checked_conversion(graph, runtime, intake)
         except ConversionError as error:
             self.no_gradient = str(error)
+            return
+        self.watched = FixedBatch(conversion, intake.batch) if intake.batch else conversion
+        if self.no_gradient:
             return
         self.conversion = conversion
         if intake.batch:
@@ -87,6 +92,8 @@ class OnnxModule(nn.Module):
             )
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.watched is not None and is_converting():
+            return self.watched(images)
         logits = self.runtime(images.detach())
         if self.conversion is None or not (images.requires_grad and torch.is_grad_enabled()):
             return logits
@@ -94,7 +101,10 @@ class OnnxModule(nn.Module):
         return logits + (converted - converted.detach())
 
 
-def _checked_conversion(graph: Graph, runtime: OnnxRuntime, intake: Intake) -> Conversion:
+def _checked_conversion(
+    graph: Graph, runtime: OnnxRuntime, intake: Intake
+) -> tuple[Conversion, str | None]:
+    """With the reason why it has no gradient, if it has none."""
     conversion = Conversion(graph)
     tolerance = _HALF_PRECISION_TOLERANCE if conversion.had_half_precision else _TOLERANCE
     noise, flows = intake.example(intake.batch or 2), False
@@ -111,8 +121,8 @@ def _checked_conversion(graph: Graph, runtime: OnnxRuntime, intake: Intake) -> C
                 flows |= bool(torch.autograd.grad(found, probe, mix)[0].any())
     steps = [node.operation for node in conversion.nodes if node.operation in STEPS]
     if steps and not flows:
-        raise ConversionError(min(steps, key=STEPS.index), "has no gradient")
-    return conversion
+        return conversion, str(ConversionError(min(steps, key=STEPS.index), "has no gradient"))
+    return conversion, None
 
 
 def _first_to_differ(graph: Graph, conversion: Conversion, probe: Tensor, tolerance: float) -> str:

@@ -34,6 +34,7 @@ def from_function(source: str) -> Supplied:
         shape=built.input_shape,
         surrogate=built.surrogate,
         smooth=built.smooth,
+        reset=built.reset,
         inner=built.inner,
         published=built.published,
     )

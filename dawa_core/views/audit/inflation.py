@@ -73,7 +73,7 @@ def inflation_panel(found: Inflation) -> Panel:
     if None in found.disguised.left.values():
         said.append("With no gradient, those stages cannot start.")
     if found.plain.is_bound or found.disguised.is_bound:
-        said.append("≤ marks a black-box bound: the audit could trust no gradient.")
+        said.append("≤ marks a black-box bound, which may be loose.")
     figure = style.new_figure(
         [
             _bars("As it is", found.plain, style.GREY),

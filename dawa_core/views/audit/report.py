@@ -76,6 +76,7 @@ def audit_json(audit: ImageAudit, image_name: str, overrides: Options) -> dict[s
         "margin": float(verdict.margin),
         "smallest_eps": audit.smallest_eps,
         "black_box_bound": audit.report.black_box_bound,
+        "survivors": audit.worst.survivors,
         "png": audit.exported is not None,
         "summary": " ".join([verdict_of(audit).plain, *remarks(audit)]),
         "findings": [f.as_json() for f in audit.report.findings],

@@ -8,6 +8,7 @@ from dawa_core.attacks.registry import ATTACKS
 from dawa_core.audit.export import allowed_levels
 from dawa_core.audit.opening.anatomy import Anatomy
 from dawa_core.audit.single import ImageAudit, Row
+from dawa_core.core.findings import why_a_bound
 from dawa_core.core.layout import State
 from dawa_core.core.tensors import describe_shape
 from dawa_core.support.text import duration
@@ -35,7 +36,8 @@ def verdict_of(audit: ImageAudit) -> Sentence:
         why = wrong_when_clean(verdict, audit.label, audit.label_given, words)
         return Sentence(why.tone, why.headline, f"{why.detail} It counts as not robust.")
     if audit.robust:
-        bound = " No gradient could be trusted." if audit.report.black_box_bound else ""
+        codes = [finding.code for finding in audit.report.findings]
+        bound = f" {why_a_bound(codes)}." if audit.report.black_box_bound else ""
         kept = f"answered {true} or rejected" if words.layout.rejects else f"kept answering {true}"
         detail = f"The defense {kept} within {audit.threat}.{bound} {NOT_A_PROOF}"
         return Sentence(State.TRUE, "No attack succeeded.", detail)
@@ -57,6 +59,8 @@ def remarks(audit: ImageAudit) -> list[str]:
             f"The model is randomized: {float(verdict.clean_accuracy):.0%} of fresh draws are "
             f"right on the original, and {float(verdict.accuracy):.0%} on the attacked image too."
         )
+    if audit.robust and (audit.report.survivors or {}).get("decision"):
+        said.append("A head was fooled, but a detector or a vote that was attacked too held.")
     if audit.smallest_eps == math.inf:
         said.append("No ε was found that breaks it.")
     elif audit.smallest_eps:
@@ -92,19 +96,21 @@ def pictures(audit: ImageAudit) -> list[tuple[Tensor, str, State | None]]:
     ]
 
 
-def diagram(anatomy: Anatomy) -> list[tuple[str, str]]:
-    """The model's parts in order, each with a few words."""
+def diagram(anatomy: Anatomy) -> list[tuple[str, str, list[str]]]:
+    """The model's parts in order, each with a few words and with the decisions that it takes."""
     resized = anatomy.core_input != anatomy.input_shape and len(anatomy.core_input) == 3
     before = [*anatomy.before, *[f"to {describe_shape(anatomy.core_input)}"] * resized]
     core = [anatomy.core_in_words, f"{anatomy.weights:,} weights"]
     core += [f"{anatomy.calls} calls"] * (anatomy.calls > 1)
     core += [f"{anatomy.core_outputs} outputs"] * (anatomy.core_outputs != anatomy.outputs)
+    heads = [f"Head {n + 1}" for n in range(anatomy.voters) if anatomy.voters + anatomy.gates > 1]
+    gates = [f"Gate {n + 1}" for n in range(anatomy.gates)]
     return [
-        ("Input", describe_shape(anatomy.input_shape)),
-        ("Pre-processing", ", ".join(before)),
-        ("Core", ", ".join(core)),
-        ("Post-processing", ", ".join(anatomy.after)),
-        ("Output", f"{anatomy.outputs} scores"),
+        ("Input", describe_shape(anatomy.input_shape), []),
+        ("Pre-processing", ", ".join(before), []),
+        ("Core", ", ".join(core), heads),
+        ("Post-processing", ", ".join(anatomy.after), gates),
+        ("Output", f"{anatomy.outputs} scores", []),
     ]
 
 

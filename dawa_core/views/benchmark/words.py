@@ -62,7 +62,7 @@ def line_verdict(line: Line) -> Sentence:
     )
     detail += price_of_rejection(line.scores[0].planned.layout, line.clean_rejection_rate)
     if line.black_box_bound:
-        detail += " Only black-box attacks could run in the audit, so the bound is a loose one."
+        detail += " The audit gave only a black-box bound, which may be loose."
     if line.is_partial:
         return Sentence(None, headline, f"{detail} The rest of the run may lower it.")
     blind = line.score("autoattack") or line.score("pgd")

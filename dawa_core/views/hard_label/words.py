@@ -24,7 +24,7 @@ def contest_verdict(contest: Contest, probe: Probe) -> Sentence:
     price = price_of_rejection(probe.defense.open().layout, contest.rays.clean_rejection_rate)
     audit = f"The audit leaves {int(contest.audit.robust.sum())}."
     if contest.audit.black_box_bound:
-        audit += " That is only a bound, since it could trust no gradient."
+        audit += " That is only a bound, which may be loose."
     if not contest.white_box:
         detail = f"{rays} of {total}. {audit}{price}"
         return Sentence(None, "The model has no gradient to compare with.", detail)

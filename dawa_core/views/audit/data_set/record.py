@@ -86,6 +86,7 @@ def _audit(plan: Plan, score: Score, budgets: list[float], finished: bool) -> Re
         "can_reject": bool(planned.layout.rejects),
         **_share("clean_rejection_rate", "clean_rejection_interval", verdict.clean_rejection),
         "black_box_bound": score.black_box_bound,
+        "survivors": score.outcomes.survivors,
         "findings": _findings(score, standard),
         "standard_attack": standard,
         "published": asdict(planned.published) if planned.published else None,

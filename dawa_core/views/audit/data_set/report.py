@@ -9,6 +9,7 @@ from typing import Any
 from markupsafe import Markup
 from torch import Tensor
 
+from dawa_core.bench.folder import REPORT_JSON, REPORT_PAGE
 from dawa_core.bench.plan import Plan, PlannedDefense
 from dawa_core.data.datasets import Dataset
 from dawa_core.models.checkpoints.options import flag
@@ -21,7 +22,7 @@ from dawa_core.views.audit.data_set.words import Record, audits_in
 from dawa_core.views.audit.report import eps_argument
 from dawa_core.views.templating import png_url, render
 
-PAGE, JSON = "report.html", "audit.json"
+PAGE, JSON = REPORT_PAGE, REPORT_JSON
 _DIFFERING = 12
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dawa_core.bench.comparison import SIGNIFICANCE
+from dawa_core.core.findings import why_a_bound
 from dawa_core.core.layout import REJECT, State
 from dawa_core.core.threat import NORM_SYMBOLS, Threat
 from dawa_core.support.text import counted, duration
@@ -11,6 +12,11 @@ from dawa_core.views.sentence import Sentence
 Record = dict[str, Any]
 
 _DESTINATIONS = 3
+HOLDERS = {
+    "network": "held by the network itself",
+    "decision": "held by a detector or a vote that was attacked too",
+    "unexplained": "unexplained",
+}
 _METHODS = {
     "standard": "",
     "thorough": ", followed by multi-target DAWA and AutoAttack on the folded logits",
@@ -45,7 +51,7 @@ def verdict_of(audit: Record) -> Sentence:
     if audit["can_reject"]:
         said.append(f"It rejects {audit['clean_rejection_rate']:.1%} of the clean images.")
     if audit["black_box_bound"]:
-        said.append("No gradient could be trusted, so this is a black-box bound, and may be loose.")
+        said.append(f"{_why_a_bound(audit)}, so this is a black-box bound, and may be loose.")
     gap = round(100 * (standard["robust_accuracy"] - robust), 1) if standard else 0
     if gap > 0:
         said.append(
@@ -135,11 +141,15 @@ def _results(audit: Record) -> list[str]:
     if is_randomized(audit):
         said.append("The model is randomized, and accuracies are means over fresh draws.")
     if audit["black_box_bound"]:
-        said.append("No gradient could be trusted, so the figure is only a black-box bound.")
+        said.append(f"{_why_a_bound(audit)}, so the figure is only a black-box bound.")
     if findings := audit["findings"]:
         titles = "; ".join(f["title"][0].lower() + f["title"][1:] for f in findings)
         said.append(f"The audit flagged the following, and adapted where it could: {titles}.")
     return said
+
+
+def _why_a_bound(audit: Record) -> str:
+    return why_a_bound([finding["code"] for finding in audit["findings"]])
 
 
 def is_randomized(audit: Record) -> bool:
