@@ -1,4 +1,5 @@
 PYTHON ?= python3
+DEVICE ?= cpu
 BIN := .venv/bin
 EXTRAS := timm,hf,onnx,keras,tensorflow,jax
 
@@ -8,7 +9,7 @@ run: .venv/.installed
 	$(BIN)/dawa app
 
 test: .venv/.dev-installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --device=$(DEVICE)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

@@ -12,12 +12,16 @@ settings.register_profile("quick", derandomize=True, max_examples=25, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="Where the tests' attacks compute.")
+
+
 @pytest.fixture(autouse=True, scope="session")
-def _on_one_cpu_core():
+def _on_one_core_and_the_chosen_device(pytestconfig):
     """The models here are so small that more threads only wait for each other."""
     torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DAWA_DEVICE", "cpu")
+        patch.setenv("DAWA_DEVICE", pytestconfig.getoption("device"))
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
 

@@ -27,12 +27,26 @@ def stand_in_environment(float64=False):
 @with_and_without_float64
 def test_the_library_the_commands_and_the_pages_computations(float64):
     checks = sorted(HERE.glob("*_checks.py"))
+    if not float64:  # MPS has no graphs.
+        checks.remove(HERE / "graph_checks.py")
     arguments = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     environment = os.environ | stand_in_environment(float64)
     done = subprocess.run(
         [*arguments, *checks], capture_output=True, text=True, cwd=ROOT, env=environment
     )
     assert done.returncode == 0, done.stdout[-6000:]
+
+
+def test_the_gpu_benchmark_outlives_a_part_and_finds_two_processes_equal_to_one(tmp_path):
+    out, parts = tmp_path / "gpu.jsonl", ["--parts", "rates", "processes"]
+    command = [sys.executable, ROOT / "benchmarks" / "gpu.py", "--small", "--defense=missing.pt"]
+    done = subprocess.run(
+        [*command, *parts, "--out", out], cwd=ROOT, env=os.environ | stand_in_environment()
+    )
+    results = {each["name"]: each for each in map(json.loads, out.read_text().splitlines())}
+    assert (done.returncode, results["hardware"]["device"]) == (1, "sim:0")
+    assert "missing.pt" in results["rates"]["fault"]
+    assert results["two processes"]["passed"]
 
 
 @pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="there is no chromium")

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -35,7 +36,7 @@ _SHORT_RUNS: dict[str, dict[str, Any]] = {
     "rays": {"queries": 100},
     "audit": {},
 }
-# Sign steps amplify rounding, and AutoAttack's random start is the device's own.
+# Sign steps amplify rounding, and each device has its own random starts.
 _TOLERATED_DIFFERENCES = 1
 _RATE_SECONDS = 2
 _INSTALL = "Install one with the command at https://pytorch.org/get-started/locally/."
@@ -96,10 +97,11 @@ def check_attacks(device: torch.device) -> Iterator[Check]:
     jobs: dict[torch.device, Job] = {}
 
     def run(name: str, where: torch.device) -> AttackResult:
-        if where not in jobs:
-            jobs[where] = _gallery_job(where, IMAGES)
-        attack = make_attack(name, None, "Linf", 0, **_SHORT_RUNS[name])
-        return attack.run(jobs[where], no_progress)
+        with _on_one_thread():
+            if where not in jobs:
+                jobs[where] = _gallery_job(where, IMAGES)
+            attack = make_attack(name, None, "Linf", 0, **_SHORT_RUNS[name])
+            return attack.run(jobs[where], no_progress)
 
     for name in _SHORT_RUNS:
         title, expected = make_attack(name, None, "Linf", 0).title, run(name, CPU)
@@ -112,6 +114,17 @@ def check_attacks(device: torch.device) -> Iterator[Check]:
             yield Check(title, int(found.robust.sum()), on_cpu, _fault(found, expected))
 
 
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """On so few images, threads gain little, and on a busy machine they spin for one another."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def _fault(found: AttackResult, expected: AttackResult) -> str | None:
     if not found.verdict.in_budget.all() or found.verdict.non_finite.any():
         return "Some images are over budget or not finite."
@@ -120,11 +133,12 @@ def _fault(found: AttackResult, expected: AttackResult) -> str | None:
     return None
 
 
-def gradient_rate(device: torch.device) -> float:
-    """Gradients a second of the first bundled defense, in float32 and full batches."""
+def gradient_rate(device: torch.device) -> tuple[float, str]:
+    """Gradients a second of the first bundled defense in full batches, and their precision."""
     job = _gallery_job(device, 128 if device == CPU else 1024)
     with job.computing():
-        (originals, labels, _), model = job.batch(), job.model.guide(seed=0)
+        is_half = job.model.has_float16()
+        (originals, labels, _), model = job.batch(), job.model.guide(seed=0, rough=is_half)
         ascent = Ascent(
             model,
             Threat(),
@@ -142,7 +156,7 @@ def gradient_rate(device: torch.device) -> float:
             if times[2:] and times[-1][1] - times[1][1] > _RATE_SECONDS:
                 break
     (first, started), (last, ended) = times[1], times[-1]
-    return (last - first) * len(labels) / (ended - started)
+    return (last - first) * len(labels) / (ended - started), "float16" if is_half else "float32"
 
 
 def _gallery_job(device: torch.device, count: int) -> Job:

@@ -3,9 +3,11 @@
 from typer import Exit
 
 from dawa_core.bench.checkup import IMAGES, check_attacks, gradient_rate, torch_build, unusable_gpu
+from dawa_core.bench.graph_trial import fault_of_graphs
 from dawa_core.cli import common
 from dawa_core.models.bundled import DEFAULT
 from dawa_core.support.devices import CPU, choose_device, describe_hardware
+from dawa_core.support.graphs import GRAPHS_VARIABLE, graphs_are_on, has_graphs
 
 
 def doctor(device: common.Device = None) -> None:
@@ -27,4 +29,17 @@ def doctor(device: common.Device = None) -> None:
     if any(check.fault for check in checks):
         print(f"\nDo not trust figures from {chosen}. Use --device cpu, or set DAWA_DEVICE=cpu.")
         raise Exit(1)
-    print(f"\nGradient rate: {gradient_rate(chosen):,.0f} images a second, in float32.")
+    rate, precision = gradient_rate(chosen)
+    print(f"\nGradient rate: {rate:,.0f} images a second, in {precision}.", flush=True)
+    if has_graphs(chosen):
+        _tell_of_graphs(fault_of_graphs(chosen), graphs_are_on(chosen))
+
+
+def _tell_of_graphs(fault: str | None, are_on: bool) -> None:
+    if fault is None:
+        switch = "They are on." if are_on else f"{GRAPHS_VARIABLE}=1 switches them on."
+        print(f"CUDA graphs gave the images of plain runs. {switch}")
+        return
+    print(f"CUDA graphs do not work here, so leave {GRAPHS_VARIABLE} unset. {fault}")
+    if are_on:
+        raise Exit(1)

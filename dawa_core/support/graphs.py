@@ -34,8 +34,11 @@ _INDEXING = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_im
 def graphs_are_on(device: torch.device) -> bool:
     """Only with DAWA_GRAPHS=1, and only until a recording fails."""
     wanted = os.environ.get(GRAPHS_VARIABLE, "").strip().lower() in ("1", "on", "true", "yes")
-    is_able = device.type not in ("cpu", "meta") and hasattr(_kit(device), "CUDAGraph")
-    return wanted and is_able and not TALLY["failed"]
+    return wanted and has_graphs(device) and not TALLY["failed"]
+
+
+def has_graphs(device: torch.device) -> bool:
+    return hasattr(_kit(device), "CUDAGraph")
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """The commands on the stand-in accelerator."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from stand_in import COUNT
+from stand_in import COUNT, DEVICE
 from toys import ROOT, run_in_process
 
 import dawa_core as dawa
@@ -73,14 +74,42 @@ def test_train(tmp_path):
 @pytest.fixture
 def _a_short_checkup(monkeypatch):
     monkeypatch.setattr(checkup, "_SHORT_RUNS", {"dawa": {"steps": 10}})
-    monkeypatch.setattr("dawa_core.cli.doctor.gradient_rate", lambda device: 1.0)
+    monkeypatch.setattr("dawa_core.cli.doctor.gradient_rate", lambda device: (1.0, "float16"))
 
 
 @pytest.mark.usefixtures("_a_short_checkup")
 def test_the_doctor_tells_a_sound_device_from_a_faulty_one(monkeypatch):
     status, printed, _ = run_in_process("doctor")
     assert (status, "Device: sim:0" in printed, "agrees" in printed) == (0, True, True)
+    assert "CUDA graphs gave the images of plain runs. DAWA_GRAPHS=1 switches them on." in printed
     sign = torch.Tensor.sign
     monkeypatch.setattr(torch.Tensor, "sign", lambda x: sign(x) if x.is_cpu else -sign(x))
     status, printed, _ = run_in_process("doctor")
     assert (status, "differ from the CPU's" in printed) == (1, True)
+
+
+@pytest.mark.usefixtures("_a_short_checkup")
+@pytest.mark.parametrize(("switch", "expected"), [("0", 0), ("1", 1)])
+def test_graphs_that_crash_their_process_fail_the_doctor_only_if_on(switch, expected, monkeypatch):
+    monkeypatch.setenv("DAWA_GRAPHS", switch)
+    monkeypatch.setattr(checkup, "_SHORT_RUNS", {})
+    monkeypatch.setattr("sys.executable", shutil.which("false"))
+    status, printed, _ = run_in_process("doctor")
+    assert (status, "CUDA graphs do not work here" in printed) == (expected, True)
+
+
+@pytest.mark.usefixtures("_a_short_checkup")
+def test_the_doctors_runs_take_one_thread_however_many_there_are(monkeypatch):
+    threads, clamp = set(), torch.Tensor.clamp_
+
+    def watched(*arguments, **options):
+        threads.add(torch.get_num_threads())
+        return clamp(*arguments, **options)
+
+    monkeypatch.setattr(torch.Tensor, "clamp_", watched)
+    torch.set_num_threads(2)
+    try:
+        list(checkup.check_attacks(DEVICE))
+        assert (threads, torch.get_num_threads()) == ({1}, 2)
+    finally:
+        torch.set_num_threads(1)
