@@ -89,7 +89,7 @@ class Sweep:
             Chunk(f"{self.name}-{number:04}", rows[start : start + size], start)
             for number, start in enumerate(range(0, len(rows), size))
         ]
-        if len(set(group.gather((self.name, len(rows))))) > 1:
+        if len(set(group.gather((self.name, len(rows), size)))) > 1:
             raise DawaError("The processes see the model differently. Give them like hardware.")
         for first in range(0, len(chunks), group.size):
             turn = chunks[first : first + group.size]

@@ -77,7 +77,7 @@ NEVER = Replays()
 def _as_key(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype
-    return leaf if isinstance(leaf, Hashable) else id(leaf)
+    return id(leaf) if callable(leaf) else leaf  # Anybody's loss may be unhashable.
 
 
 def _are_equal(found: Any, expected: Any) -> bool:

@@ -63,7 +63,8 @@ def record(
     `may_draw` allows draws from the device's default generator, which are fresh at each replay.
     """
     kit = _kit(device)
-    with IN_TURN, kit.device(device):
+    # In this order, since a thread that replays may be holding the generators.
+    with generators_untouched(), IN_TURN, kit.device(device):
         if device not in _studios:
             _studios[device] = _Studio(kit.Stream(), kit.graph_pool_handle())
         studio, usual = _studios[device], kit.current_stream()
@@ -101,7 +102,7 @@ def _kit(device: torch.device) -> Any:
 def _capture(work: Callable[[], T], device: torch.device, studio: _Studio) -> Graph[T] | None:
     """Not by `torch.cuda.graph`, which empties the allocator's cache each time."""
     recording = _kit(device).CUDAGraph()
-    with generators_untouched(), _no_collection():
+    with _no_collection():
         try:
             recording.capture_begin(studio.pool, capture_error_mode="thread_local")
             try:
