@@ -1,32 +1,53 @@
 """The shipped weights, and the runs recorded on them."""
 
 import pytest
+import safetensors.torch
+import torch
 
 import dawa_core as dawa
+from dawa_core.bench.published import TABLE_1, published_beside
 from dawa_core.bench.recorded import COLLECTIONS, measured, recorded_folders, recorded_scores
-from dawa_core.models.bundled import BUNDLED, bundled_path
+from dawa_core.models.bundled import BUNDLED, DEFAULT, LARGE, bundled_path
 from dawa_core.models.storage import read_card
 from dawa_core.support.hashes import weight_hash
 
-TABLE = [name for name in BUNDLED if "+ducat" in name or name.endswith("/pgd-at")]
+SMALL = [name for name in BUNDLED if name != LARGE]
+TABLE = [name for name in SMALL if "+ducat" in name or name.endswith("/pgd-at")]
 
 
 @pytest.mark.parametrize("name", BUNDLED)
 def test_each_defense_is_what_its_name_and_card_say(name):
     defense, card = dawa.load_defense(name), read_card(bundled_path(name))
-    data, _, method = name.partition("/")
+    data, _, method = name.removesuffix("-large").partition("/")
     assert (card.method, f"cifar{defense.num_classes}") == (method, data)
     assert defense.has_dummies == method.endswith("+ducat")
     assert defense.layout.rejects == [10] * method.endswith("+reject")
     assert card.weight_hash == weight_hash(defense.module)
-    assert f"--method {method} " in card.commands[-1]
+    assert f"--method {method} " in (card.commands or [card.notes["Made by"]])[-1]
     assert measured(name).images == 1000
 
 
 def test_the_weights_stay_small():
-    sizes = [bundled_path(name).stat().st_size for name in BUNDLED]
+    sizes = [bundled_path(name).stat().st_size for name in SMALL]
     assert max(sizes) <= 6e6
     assert sum(sizes) <= 50e6
+    assert bundled_path(LARGE).stat().st_size <= 30e6
+
+
+def test_the_large_defenses_float16_weights_load_exactly_into_float32():
+    stored = safetensors.torch.load_file(bundled_path(LARGE))
+    module = dawa.load_defense(LARGE, device="cpu").module
+    assert stored["0.weight"].dtype == torch.float16
+    assert {weight.dtype for weight in module.parameters()} == {torch.float32}
+    for name, loaded in module.state_dict().items():
+        assert torch.equal(loaded.double(), stored[name].double())
+
+
+def test_the_large_defense_leads_the_table_and_takes_the_published_row():
+    assert (BUNDLED[0], recorded_scores()[0].cell.defense) == (DEFAULT, LARGE)
+    paper = TABLE_1[DEFAULT]
+    assert [published_beside(name, BUNDLED) for name in (LARGE, DEFAULT)] == [paper, {}]
+    assert published_beside(DEFAULT, SMALL) == paper
 
 
 @pytest.mark.parametrize("collection", COLLECTIONS)

@@ -1,5 +1,9 @@
 """Published figures, in %. Nothing here was measured by this project."""
 
+from collections.abc import Collection
+
+from dawa_core.models.bundled import DEFAULT, LARGE
+
 SOURCE = "Table 1 of the DAWA paper: ResNet-18, L∞ 8/255"
 _COLUMNS = ("clean", "pgd", "cw", "mifpe", "dawa", "autoattack", "dawa-mt")
 _ROWS = {
@@ -11,3 +15,10 @@ _ROWS = {
     "cifar100/consistency+ducat": (72.29, 30.73, 49.95, 30.30, 19.16, 25.66, 14.21),
 }
 TABLE_1 = {name: dict(zip(_COLUMNS, row, strict=True)) for name, row in _ROWS.items()}
+
+
+def published_beside(defense: str, table: Collection[str]) -> dict[str, float]:
+    """The row to show under a defense. Of two of one method, the paper's own network gets it."""
+    if defense == DEFAULT and LARGE in table:
+        return {}
+    return TABLE_1.get(DEFAULT if defense == LARGE else defense, {})

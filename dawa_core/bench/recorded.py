@@ -5,7 +5,7 @@ from functools import cache
 from dawa_core.bench.folder import RunFolder
 from dawa_core.bench.scores import Line, Score, lines_of, read_scores
 from dawa_core.core.threat import Threat
-from dawa_core.models.bundled import BUNDLED
+from dawa_core.models.bundled import BUNDLED, LARGE
 from dawa_core.support.paths import ASSETS
 
 COLLECTIONS = {"test": "1,000 test images", "gallery": "the gallery"}
@@ -17,8 +17,9 @@ def recorded_folders(collection: str) -> list[RunFolder]:
 
 @cache
 def recorded_scores(collection: str = "test") -> list[Score]:
-    scores = read_scores(recorded_folders(collection))
-    return sorted(scores, key=lambda score: BUNDLED.index(score.cell.defense))
+    """The paper's own network leads."""
+    order, scores = [LARGE, *BUNDLED], read_scores(recorded_folders(collection))
+    return sorted(scores, key=lambda score: order.index(score.cell.defense))
 
 
 def measured(name: str) -> Line | None:

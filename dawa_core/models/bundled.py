@@ -5,12 +5,16 @@ from pathlib import Path
 from dawa_core.support.paths import ASSETS
 
 FOLDER = ASSETS / "defenses"
-_METHODS = ["pgd-at+ducat", "mart+ducat", "consistency+ducat", "pgd-at"]
+DEFAULT = "cifar10/pgd-at+ducat"
+LARGE = "cifar10/pgd-at+ducat-large"
+"""The default's method on the paper's own network. All the others are small."""
+_METHODS = ["mart+ducat", "consistency+ducat", "pgd-at"]
 BUNDLED = [
+    DEFAULT,
+    LARGE,
     *(f"cifar10/{method}" for method in [*_METHODS, "pgd-at+reject", "undefended"]),
-    *(f"cifar100/{method}" for method in [*_METHODS, "self-ensemble"]),
+    *(f"cifar100/{method}" for method in ["pgd-at+ducat", *_METHODS, "self-ensemble"]),
 ]
-DEFAULT = BUNDLED[0]
 
 
 def bundled_path(name: str) -> Path:

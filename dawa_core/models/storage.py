@@ -1,7 +1,7 @@
 """The defense file: safetensors weights, with the model card in the header."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from dawa_core.support.errors import DawaError
 from dawa_core.support.files import write_atomically
 from dawa_core.support.hashes import weight_hash
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_FILE_BYTES = 2 * 1024**3
 HEADER_KEY = "dawa"
 
@@ -35,11 +35,15 @@ class Card:
     data_hash: str
     training_images: int
     commands: list[str]
+    """Those that made it. Empty if `dawa train` did not, and its notes then say what did."""
     seed: int
     training_seconds: float
     trained_on: str
     history: list[dict[str, float]]
     weight_hash: str
+    """Of the float32 network, even where the file holds float16."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """What else there is to say on its making, each under a title. Version 2 had none."""
 
     @property
     def layout(self) -> Layout:
@@ -89,8 +93,10 @@ def load_network(path: Path) -> tuple[nn.Sequential, Card]:
         # On the meta device, initialisation draws nothing from the caller's random state.
         with torch.device("meta"):
             network = build_network(card.architecture, card.input_shape[0], len(card.outputs))
+        stored = safetensors.torch.load(path.read_bytes())
+        widened = {name: t.float() for name, t in stored.items() if t.dtype == torch.float16}
         try:
-            network.load_state_dict(safetensors.torch.load(path.read_bytes()), assign=True)
+            network.load_state_dict(stored | widened, assign=True)
         except RuntimeError as error:
             raise damaged from error
     if weight_hash(network) != card.weight_hash:
