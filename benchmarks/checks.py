@@ -14,10 +14,10 @@ from torchvision.transforms import Normalize
 import dawa_core as dawa
 from dawa_core.attacks.job import Job
 from dawa_core.audit.opening.race import Race
-from dawa_core.models.bundled import BUNDLED
+from dawa_core.models.bundled import BUNDLED, LARGE
 
 CHECKS = ("Gradient checks", "Black-box check", "Transfer check")
-QUICK = [name for name in BUNDLED if name != "cifar100/self-ensemble"]
+QUICK = [name for name in BUNDLED if name not in (LARGE, "cifar100/self-ensemble")]
 RESNET, VIT = "timm/resnet18.a1_in1k", "google/vit-base-patch16-224"
 
 

@@ -17,6 +17,7 @@ import onnxruntime
 import shared
 import tensorflow as tf
 import torch
+from picking import official
 from torch import nn
 
 import dawa_core as dawa
@@ -155,7 +156,7 @@ def replay(calls: list[tuple[int, bool]], batches: dict, forward, gradient) -> N
 def main() -> None:
     arguments = shared.parser(__doc__, images=200).parse_args()
     images, labels = shared.test_images(arguments, "cifar10")
-    net = trained_net(dawa.load_dataset(f"{arguments.data}/cifar10-train.npz", limit=10_000))
+    net = trained_net(official("cifar10", arguments.data, "train", limit=10_000))
     rows = [["Form", "Clean", "Audited", "Audit, s", "Framework, s", "Ratio"]]
     with tempfile.TemporaryDirectory() as folder:
         for name, defense, (convert, *own) in forms(net, Path(folder)):
