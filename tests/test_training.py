@@ -90,16 +90,17 @@ def test_augmentation_only_shifts_and_mirrors():
     assert {tuple(one.flatten().tolist()) for one in made} == allowed
 
 
-def test_the_paper_recipe_is_the_published_one():
-    first, late = TrainingSettings("pgd-at+ducat", "paper").phases()
-    assert (first.epochs, late.epochs, late.trains_sink) == (104, 26, True)
+@pytest.mark.parametrize(("recipe", "plateau"), [("paper", 100), ("paper-short", 46)])
+def test_the_paper_recipes_are_the_published_one_but_for_the_plateau(recipe, plateau):
+    first, late = TrainingSettings("pgd-at+ducat", recipe).phases()
+    assert (first.epochs, late.epochs, late.trains_sink) == (plateau + 4, 26, True)
     for in_epoch in (0.001, 0.999):
         rates = [
             phase.learning_rate * phase.rate_factor((epoch + in_epoch) / phase.epochs)
             for phase in (first, late)
             for epoch in range(phase.epochs)
         ]
-        assert rates == pytest.approx([0.1] * 100 + [0.01] * 5 + [0.001] * 25)
+        assert rates == pytest.approx([0.1] * plateau + [0.01] * 5 + [0.001] * 25)
     assert {(p.attack_steps, p.attack_step_size) for p in (first, late)} == {(10, 2 / 255)}
     with torch.device("meta"):
         assert build_network("resnet18-bottleneck", 3, 20)[-1].weight.shape == (20, 2048)
@@ -179,12 +180,13 @@ def test_the_passes_and_the_start_of_a_step(
     trainer = Trainer(settings, load_dataset(shades), tmp_path / "model.safetensors")
     assert len(trainer.training) == (120 if recipe == "paper" else 108)
     calls = []
-    trainer.network.register_forward_hook(
-        lambda net, inputs, out: calls.append((net.training, inputs[0].detach(), out.dtype))
-    )
+    for module in (trainer.network, trainer.step.twin.module):
+        module.register_forward_hook(
+            lambda net, inputs, out: calls.append((net.training, inputs[0].detach(), out.dtype))
+        )
     for (phase, _), passes in zip(trainer.epochs, (first_passes, late_passes), strict=True):
         calls.clear()
-        trainer._step(torch.arange(8), phase, 0.5, seeded(0))
+        trainer.step(trainer._batch(torch.arange(8), phase, 0.5, seeded(0)), phase)
         assert [len(images) for training, images, _ in calls if training] == passes
     start, clean = calls[0][1], next(images for training, images, _ in calls if training)[:8]
     # Six standard deviations of the authors' noise; a uniform start reaches 0.031.
@@ -195,9 +197,10 @@ def test_the_passes_and_the_start_of_a_step(
 def test_the_backward_pass_and_the_attack_run_on_deterministic_kernels(shades, tmp_path):
     trainer = Trainer(TrainingSettings("pgd-at", epochs=1), load_dataset(shades), tmp_path / "out")
     cudnn, seen = torch.backends.cudnn, set()
-    trainer.network[-1].register_full_backward_hook(
-        lambda *_: seen.add((cudnn.deterministic, cudnn.benchmark))
-    )
+    for module in (trainer.network, trainer.step.twin.module):
+        module[-1].register_full_backward_hook(
+            lambda *_: seen.add((cudnn.deterministic, cudnn.benchmark))
+        )
     for _ in trainer.run():
         assert not cudnn.deterministic
     assert seen == {(True, False)}
@@ -225,7 +228,7 @@ def test_a_defense_file_of_version_1_opens_whole(tmp_path):
         stored = json.loads(file.metadata()["dawa"])
     assert stored.pop("format_version") == 1
     del stored["dummy_classes"]
-    assert asdict(read_card(path)) == {**stored, "outputs": [0, 1, 0, 1]}
+    assert asdict(read_card(path)) == {**stored, "outputs": [0, 1, 0, 1], "notes": {}}
     assert weight_hash(dawa.load_defense(path).module) == stored["weight_hash"]
     assert read_card(bundled_path("cifar10/pgd-at")).outputs == [*range(10)]
 

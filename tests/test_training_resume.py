@@ -12,8 +12,8 @@ from dawa_core import DawaError
 from dawa_core.data.datasets import load_dataset
 from dawa_core.models import architectures
 from dawa_core.models.storage import read_card
-from dawa_core.training import objectives, recipes, resume, trainer
-from dawa_core.training.muon import Muon
+from dawa_core.training import objectives, recipes, resume, step, trainer
+from dawa_core.training.optimizers import Muon
 from dawa_core.training.recipes import TrainingSettings
 
 # Release 0.1.0 wrote both checkpoints after the first epoch of `begin`, with this tiny network.
@@ -25,7 +25,7 @@ LOSSES_OF_THE_RELEASE = [2.0181, 1.41282, 2.33108]
 def _tiny_and_in_float32(monkeypatch):
     tiny = partial(architectures._compact, (2, 2, 2))
     monkeypatch.setitem(architectures.ARCHITECTURES, "tiny", tiny)
-    monkeypatch.setattr(trainer, "has_fast_bfloat16", lambda _: False)
+    monkeypatch.setattr(step, "has_fast_bfloat16", lambda _: False)
 
 
 def begin(folder, recipe="quick", seed=0, name="model.safetensors", validation=None):
@@ -36,7 +36,7 @@ def begin(folder, recipe="quick", seed=0, name="model.safetensors", validation=N
 
 def stop_after_an_epoch(folder):
     steps = begin(folder).run()
-    next(step for step in steps if step.epoch_report)
+    next(progress for progress in steps if progress.epoch_report)
     steps.close()
     return folder / "model.safetensors.resume"
 

@@ -16,8 +16,8 @@ from dawa_core.backends.placement import frozen_copy
 _PULL = 64
 
 
-class HalfTwin(nn.Module):
-    """A frozen copy in eval mode, with those batch norms folded in. It takes and gives float32."""
+class Twin(nn.Module):
+    """A frozen copy in eval mode, with those batch norms folded in."""
 
     def __init__(
         self,
@@ -29,9 +29,6 @@ class HalfTwin(nn.Module):
         self.pairs, self.training = list(pairs), False
         self.module = fuse_pairs(frozen_copy(network), self.pairs).requires_grad_(False)
         self.module.to(memory_format=memory_format)
-        for layer in self.module.modules():
-            if type(layer) in (nn.Conv2d, nn.Linear):  # Autocast would convert them at every call.
-                layer.half()
 
     @torch.no_grad()
     def refresh(self, network: nn.Module) -> None:
@@ -41,6 +38,24 @@ class HalfTwin(nn.Module):
             present[f"{pair[0]}.weight"], present[f"{pair[0]}.bias"] = fused_weights(network, pair)
         for name, own in self.module.state_dict().items():
             own.copy_(present[name])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.module(images)
+
+
+class HalfTwin(Twin):
+    """It takes and gives float32."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        pairs: Sequence[LayerPair] = (),
+        memory_format: torch.memory_format = torch.channels_last,
+    ) -> None:
+        super().__init__(network, pairs, memory_format)
+        for layer in self.module.modules():
+            if type(layer) in (nn.Conv2d, nn.Linear):  # Autocast would convert them at every call.
+                layer.half()
 
     def forward(self, images: Tensor) -> Tensor:
         entering = images.clone()  # The hook must go on a tensor of our own.

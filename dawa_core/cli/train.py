@@ -18,7 +18,9 @@ def train(
     method: Annotated[str, Option(help=f"One of {', '.join(METHODS)}.")],
     data: Data,
     out: Annotated[Path, Option(help="The .safetensors file to write.")],
-    recipe: Annotated[str, Option(help="quick (minutes on a CPU) or paper (for a GPU).")] = "quick",
+    recipe: Annotated[
+        str, Option(help="quick (minutes on a CPU), or paper-short or paper (for a GPU).")
+    ] = "quick",
     architecture: Annotated[str | None, Option(help=f"One of {', '.join(ARCHITECTURES)}.")] = None,
     epochs: Annotated[int | None, Option(help="Epochs of the first phase.")] = None,
     dummy_epochs: Annotated[int | None, Option(help="Epochs of the sink phase.")] = None,

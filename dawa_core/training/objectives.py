@@ -1,5 +1,6 @@
 """What each method minimises, in its first phase and in its sink phase."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -60,7 +61,7 @@ def mart_terms(clean: Tensor, adversarial: Tensor, labels: Tensor) -> Tensor:
 def consistency_term(adversarial: Tensor) -> Tensor:
     """Jensen-Shannon divergence between the batch's halves: two views of the same images."""
     views = (adversarial / CONSISTENCY_TEMPERATURE).log_softmax(1).unflatten(0, (2, -1))
-    middle = views.logsumexp(0) - torch.log(views.new_tensor(2))
+    middle = views.logsumexp(0) - math.log(2)
     return (views.exp() * (views - middle)).sum(2).mean()
 
 

@@ -1,16 +1,13 @@
-"""The two training schedules, and the settings of one run."""
+"""The training schedules, and the settings of one run."""
 
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-from torch import nn
-
 from dawa_core.support.errors import DawaError
-from dawa_core.training.muon import Muon
 from dawa_core.training.objectives import find_method
+from dawa_core.training.optimizers import Muon, Optimizer, Sgd
 
 TRAINING_EPS = 8 / 255
 
@@ -37,18 +34,34 @@ class Phase:
 @dataclass(frozen=True)
 class Recipe:
     architecture: str
-    optimizer: Callable[[nn.Module], torch.optim.Optimizer]
+    optimizer: type[Optimizer]
     first: Phase
     late: Phase
     late_without_sink: bool
     """Whether a method with no sink runs the late phase too, on its own loss."""
     as_published: bool
-    """Float32, no images held out, and MART with its authors' attack and separate passes."""
+    """No images held out, and MART with its authors' attack and separate passes."""
+    half_precision: bool
+    """Wherever the hardware is faster in it."""
     batch_size: int = 128
 
 
 def _trapezoid(done: float) -> float:
     return min(done / 0.05, 1, (1 - done) / 0.7)
+
+
+def _published(plateau: int, half_precision: bool) -> Recipe:
+    """The rate falls to a tenth after the plateau, and again after the late phase's first epoch."""
+    first = plateau + 4
+    return Recipe(
+        architecture="resnet18-bottleneck",
+        optimizer=Sgd,
+        first=Phase(first, 10, 2 / 255, 0.1, lambda done: 1 if done <= plateau / first else 0.1),
+        late=Phase(26, 10, 2 / 255, 0.001, lambda done: 10 if done <= 1 / 26 else 1),
+        late_without_sink=True,
+        as_published=True,
+        half_precision=half_precision,
+    )
 
 
 RECIPES = {
@@ -59,16 +72,10 @@ RECIPES = {
         late=Phase(2, 4, 3 / 255, 0.02, _trapezoid),
         late_without_sink=False,
         as_published=False,
+        half_precision=True,
     ),
-    "paper": Recipe(
-        architecture="resnet18-bottleneck",
-        optimizer=lambda net: torch.optim.SGD(net.parameters(), momentum=0.9, weight_decay=5e-4),
-        # The rate falls to a tenth after epoch 100, and again after 105, the late phase's first.
-        first=Phase(104, 10, 2 / 255, 0.1, lambda done: 1 if done <= 100 / 104 else 0.1),
-        late=Phase(26, 10, 2 / 255, 0.001, lambda done: 10 if done <= 1 / 26 else 1),
-        late_without_sink=True,
-        as_published=True,
-    ),
+    "paper": _published(plateau=100, half_precision=False),
+    "paper-short": _published(plateau=46, half_precision=True),
 }
 
 
@@ -88,7 +95,7 @@ class TrainingSettings:
     def __post_init__(self) -> None:
         has_sink = find_method(self.method).sink is not None
         if self.recipe not in RECIPES:
-            raise DawaError(f"Unknown recipe {self.recipe!r}. Choose {' or '.join(RECIPES)}.")
+            raise DawaError(f"Unknown recipe {self.recipe!r}. Choose from {', '.join(RECIPES)}.")
         for name in ("epochs", "dummy_epochs", "dummy_rate"):
             value = getattr(self, name)
             if value is not None and not 0 < value < float("inf"):
@@ -123,15 +130,16 @@ class TrainingSettings:
     def resolved(self) -> dict[str, object]:
         """What the method's and the recipe's names stand for in this run, as plain data."""
         recipe = RECIPES[self.recipe]
-        optimizer = recipe.optimizer(nn.Linear(1, 1, device="meta"))
+        constants = {name: n for name, n in vars(recipe.optimizer).items() if name.isupper()}
         return {
             "architecture": self.architecture or recipe.architecture,
-            "optimizer": {"kind": type(optimizer).__name__, **_numbers_of(optimizer)},
+            "optimizer": {"kind": recipe.optimizer.__name__, **constants},
             "phases": [phase.as_data() for phase in self.phases()],
             "loss weights": find_method(self.method).weights(),
             "ε": TRAINING_EPS,
             "batch size": recipe.batch_size,
-            "precision and split": recipe.as_published,
+            "precision": recipe.half_precision,
+            "split": recipe.as_published,
         }
 
     def command(self, data: str, validate_on: str | None, out: Path) -> str:
@@ -142,13 +150,6 @@ class TrainingSettings:
             if value is not None:
                 words += [_flag(name), value.name if isinstance(value, Path) else str(value)]
         return shlex.join(words)
-
-
-def _numbers_of(optimizer: torch.optim.Optimizer) -> dict[str, float]:
-    """Switches that are off are left out, since a newer torch may have more of them."""
-    constants = {name: value for name, value in vars(type(optimizer)).items() if name.isupper()}
-    settings = constants | optimizer.defaults
-    return {name: n for name, n in settings.items() if isinstance(n, int | float) and n}
 
 
 def _flag(name: str) -> str:

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import copy
 import math
 import time
 from collections.abc import Iterator
@@ -11,25 +10,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dawa_core.backends.batchnorm import find_fusable_pairs, fuse_pairs
+from dawa_core.backends.batchnorm import find_fusable_pairs
 from dawa_core.core.layout import State, is_right, is_safe
 from dawa_core.data.datasets import Dataset
 from dawa_core.models.storage import Card, save_network
-from dawa_core.support.devices import (
-    choose_device,
-    describe_hardware,
-    has_fast_bfloat16,
-    reproducible,
-)
+from dawa_core.support.devices import choose_device, describe_hardware, reproducible
 from dawa_core.support.errors import DawaError
 from dawa_core.support.hashes import pixel_hash, seeded_generator, weight_hash
 from dawa_core.support.random_streams import RandomStream
-from dawa_core.training.batches import crop_and_flip, training_attack
+from dawa_core.training.batches import crop_and_flip, draws_on, kept_on
 from dawa_core.training.networks import continue_with_sink, new_network
-from dawa_core.training.objectives import MART_START_SPREAD, find_method
+from dawa_core.training.objectives import find_method
 from dawa_core.training.outputs import check_unused, reserved
-from dawa_core.training.recipes import RECIPES, TRAINING_EPS, Phase, TrainingSettings
+from dawa_core.training.recipes import RECIPES, Phase, TrainingSettings
 from dawa_core.training.resume import TrainingState
+from dawa_core.training.step import Batch, TrainingStep
 
 MIN_IMAGES = 10
 MAX_VALIDATION_IMAGES = 1000
@@ -64,7 +59,6 @@ class Trainer:
         self.recipe = RECIPES[settings.recipe]
         self.method = find_method(settings.method)
         self.objective = self.method.objective
-        self.is_published_mart = self.recipe.as_published and self.method.base == "mart"
         self.layout = self.method.layout(len(data.class_names))
         self.epochs = [(phase, n) for phase in settings.phases() for n in range(phase.epochs)]
 
@@ -94,7 +88,9 @@ class Trainer:
         self.best_out = None if validation is None else out.with_suffix(f".best{out.suffix}")
         with RandomStream("pairs").active():
             probe = self._place(data.images(order[:1]))
-            self.fusable = find_fusable_pairs(self.network.eval(), probe)
+            pairs = find_fusable_pairs(self.network.eval(), probe)
+        self.step = TrainingStep(self.network, pairs, self.method, self.recipe, self.layout)
+        self.at_hand = kept_on(self.device, data)
 
         self.data_hash = pixel_hash(data.pixels)
         self.command = settings.command(data.name, validation.name if validation else None, out)
@@ -105,7 +101,7 @@ class Trainer:
             settings,
             " ".join([self.command, self.data_hash, labels_hash, parent_hash]),
             self.network,
-            self.recipe.optimizer(self.network),
+            self.step.optimizer,
         )
         self._reservations = self._take_outputs()
 
@@ -144,20 +140,22 @@ class Trainer:
             phase, epoch_in_phase = self.epochs[epoch]
             generator = seeded_generator("epoch", self.settings.seed, phase.trains_sink, epoch)
             order = self.training[torch.randperm(len(self.training), generator=generator)]
+            order = order.to(self.at_hand.labels.device)
             batches = order.tensor_split(math.ceil(len(order) / batch_size))
-            draws = RandomStream("epoch", self.settings.seed, epoch)
+            stream = RandomStream("epoch", self.settings.seed, epoch)
             loss = torch.zeros((), device=self.device)
-            for number, batch in enumerate(batches):
+            for number, rows in enumerate(batches):
                 in_epoch = (number + 0.5) / len(batches)
                 in_phase = (epoch_in_phase + in_epoch) / phase.epochs
-                with draws.active(), reproducible(self.device):
-                    loss += self._step(batch, phase, in_phase, generator) / len(batches)
+                with stream.active(), reproducible(self.device):
+                    batch = self._batch(rows, phase, in_phase, generator)
+                    loss += self.step(batch, phase) / len(batches)
                 yield TrainingProgress((sum(costs[:epoch]) + in_epoch * costs[epoch]) / sum(costs))
             if not loss.isfinite():
                 raise DawaError(
                     f"Training diverged in epoch {epoch + 1}. Try another seed or rate."
                 )
-            with draws.active(), reproducible(self.device):
+            with stream.active(), reproducible(self.device):
                 report = {"epoch": epoch + 1, "loss": loss.item(), **self._validate(phase)}
             self.state.history.append(report)
             self.state.seconds += time.monotonic() - started
@@ -166,68 +164,23 @@ class Trainer:
             self.state.save()
             yield TrainingProgress(sum(costs[: epoch + 1]) / sum(costs), report)
 
-    def _step(
-        self, batch: Tensor, phase: Phase, in_phase: float, generator: torch.Generator
-    ) -> Tensor:
-        views = self.objective.views
-        images = self._place(crop_and_flip(self.data.images(batch.repeat(views)), generator))
-        labels = self.data.labels[batch.repeat(views)].to(self.device)
-        attacked = images
-        if self.objective.attacked:
-            strength = min(1, in_phase / phase.eps_ramp) if phase.eps_ramp else 1
-            attacked = self._attack(images, labels, phase, strength, generator)
-        loss = self._loss(images, attacked, labels, phase)
-        optimizer = self.state.optimizer
-        for group in optimizer.param_groups:
-            group["lr"] = phase.learning_rate * phase.rate_factor(in_phase)
-        optimizer.zero_grad()
-        loss.backward()
-        with self._mixed_precision():  # Reaches only Muon's matrix products.
-            optimizer.step()
-        return loss.detach()
-
-    def _loss(self, images: Tensor, attacked: Tensor, labels: Tensor, phase: Phase) -> Tensor:
-        # One batch holds both versions, so that batch norm sees what it will see at test time.
-        shares_batch = phase.trains_sink or (
-            self.objective.reads_clean and not self.is_published_mart
-        )
-        logits = self._logits(torch.cat([images, attacked]) if shares_batch else attacked)
-        together = apart = logits[: -len(images)], logits[-len(images) :]
-        if self.is_published_mart:
-            apart = self._logits(images), self._logits(attacked) if shares_batch else logits
-        return self.method.loss(together, apart, labels, self.layout, phase.trains_sink)
-
-    def _logits(self, images: Tensor) -> Tensor:
-        predictors = self.network[:-1] if self.objective.ensemble else self.network
-        with self._mixed_precision():
-            logits: Tensor = predictors.train()(images)
-        return logits.float()
-
-    def _attack(
-        self,
-        images: Tensor,
-        labels: Tensor,
-        phase: Phase,
-        strength: float,
-        generator: torch.Generator,
-    ) -> Tensor:
-        frozen = copy.deepcopy(self.network).eval().requires_grad_(False)
-        fuse_pairs(frozen, self.fusable)
-        eps, step_size = strength * TRAINING_EPS, strength * phase.attack_step_size
-        spread = MART_START_SPREAD if self.is_published_mart else None
-        with self._mixed_precision():
-            return training_attack(
-                frozen, images, labels, eps, phase.attack_steps, step_size, generator, spread
-            )
+    def _batch(
+        self, rows: Tensor, phase: Phase, in_phase: float, generator: torch.Generator
+    ) -> Batch:
+        rows, draws = rows.repeat(self.objective.views), draws_on(self.device, generator)
+        images = self._place(crop_and_flip(self.at_hand.images(rows).to(self.device), draws))
+        labels = self.at_hand.labels[rows].to(self.device)
+        return self.step.batch(images, labels, phase, in_phase, draws, self.objective.attacked)
 
     def _validate(self, phase: Phase) -> dict[str, float]:
         """Accuracy when clean and under the training attack, and the sink's part in each."""
-        generator = seeded_generator("validation")
+        draws = draws_on(self.device, seeded_generator("validation"))
         states = []
         batches = (part.split(self.recipe.batch_size) for part in self.validation)
         for images, labels in zip(*batches, strict=True):
             images, labels = self._place(images), labels.to(self.device)
-            both = images, self._attack(images, labels, phase, 1, generator)
+            batch = self.step.batch(images, labels, phase, in_phase=1, draws=draws)
+            both = images, self.step.attack(batch, phase)
             with torch.no_grad():
                 logits = [self.network.eval()(version) for version in both]
             states.append(torch.stack([self.layout.state(z, labels) for z in logits]))
@@ -257,13 +210,11 @@ class Trainer:
     def _place(self, images: Tensor) -> Tensor:
         return images.to(self.device).contiguous(memory_format=torch.channels_last)
 
-    def _mixed_precision(self) -> torch.autocast:
-        if has_fast_bfloat16(self.device) and not self.recipe.as_published:
-            return torch.autocast(self.device.type, torch.bfloat16)
-        return torch.autocast("cpu", enabled=False)
-
     def _card(self) -> Card:
         parent = self.parent
+        notes = {"Precision": self.step.precision}
+        if parent:
+            notes = parent.notes | {"Precision of the sink phase": self.step.precision}
         return Card(
             method=self.settings.method,
             architecture=self.architecture,
@@ -279,4 +230,5 @@ class Trainer:
             trained_on=describe_hardware(self.device),
             history=[*(parent.history if parent else []), *self.state.history],
             weight_hash=weight_hash(self.network),
+            notes=notes,
         )

@@ -51,6 +51,8 @@ class Graph:
             if each.alias_info and each.alias_info.is_write:
                 written = tree_leaves((given | kwargs)[each.name])
                 self.overwritten += [(x, x.clone()) for x in written if x.numel()]
+        if func is torch.ops.aten.native_batch_norm.default:  # Its schema hides what it writes.
+            self.overwritten += [(x, x.clone()) for x in args[3:5] if x is not None]
         result = func(*args, **kwargs)
         made = [] if func._schema.is_mutable else _tensors(result)
         self.tape.append((func, args, kwargs, made))
