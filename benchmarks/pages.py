@@ -61,7 +61,7 @@ def visit(page, url: str, seed: int) -> dict[str, float]:
     wait("Attack", POINTS.format(101), "link")
     start()
     waits["Sink: with a new seed, fully drawn"] = wait("Sink", PLOTS.format(5), "link")
-    table = PLOTS.format(4) + " && !!document.querySelector('.results')"
+    table = PLOTS.format(3) + " && !!document.querySelector('.results')"
     waits["Benchmark: fully drawn"] = wait("Benchmark", table, "link")
     start(f"seed={seed}&sample={holds}")
     verdict = "document.body.textContent.includes('No attack succeeded')"

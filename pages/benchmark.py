@@ -48,7 +48,8 @@ every_line = lines_of(scores)
 budgets = {eps_argument(t): t for t in sorted({s.cell.threat for s in scores}, key=lambda t: t.eps)}
 with bar:
     names = {score.cell.defense: score.cell.defense for score in scores}
-    defense = view.select("Defense", "defense", names, width=250)
+    covering = (x.defense for x in every_line if eps_argument(x.threat) == view.get("eps"))
+    defense = view.select("Defense", "defense", names, next(covering, None), width=250)
     at = {
         text: str(t)
         for text, t in budgets.items()

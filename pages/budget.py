@@ -33,7 +33,7 @@ threat = controls.valid(chosen_threat)
 
 with demonstration:
     # A large model attacks only the chosen image.
-    batch = tuple(dict.fromkeys([*gallery_samples(defense) * defense.is_bundled, sample]))
+    batch = tuple(dict.fromkeys([*gallery_samples(defense) * defense.is_small, sample]))
     if shown := tasks.follow("drift", demonstrate, defense, batch, threat, rounds, seed):
         place = batch.index(sample)
         banner(drift_verdict(shown, threat))

@@ -7,7 +7,7 @@ from dawa_core.models.bundled import BUNDLED, DEFAULT, bundled_path
 from dawa_core.models.storage import read_card
 from dawa_core.ui import catalogue, checkpoints, controls, own_files, view
 from dawa_core.ui.components import clickable, note, part, show
-from dawa_core.views.defenses.words import NOT_THE_AUTHORS, about, card_facts
+from dawa_core.views.defenses.words import about, card_facts, caveat
 from dawa_core.views.templating import render
 
 controls.heading("Which defenses are here?")
@@ -39,7 +39,7 @@ with detail:
         card=card,
         facts=facts,
         about=about(card),
-        caveat=NOT_THE_AUTHORS,
+        caveat=caveat(name),
         line=lines[name],
     )
 

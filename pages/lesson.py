@@ -42,9 +42,10 @@ with body:
 if wants_copy:
     images = (*gallery_samples(defense)[: images_to_record(defense)], samples.chosen(defense))
     course = Course(defense, tuple(dict.fromkeys(images)))
+    wait = "a few minutes" if defense.is_small else "a quarter of an hour or more on a CPU"
     note(
         f"It holds this lesson and the Attack and Sink views of {len(course.samples)} images, and "
-        "no weights. Recording them takes a few minutes. Unpack the zip, and open index.html."
+        f"no weights. Recording them takes {wait}. Unpack the zip, and open index.html."
     )
     if archive := tasks.follow("export", zipped_site, course, patience=0):
         label = f"Download the site, {len(archive) / 1e6:.0f} MB"

@@ -109,7 +109,7 @@ if seen:
             st.expander(f"The log of {attempt.title}").code(log, language=None, wrap_lines=True)
 
 # The whole gallery is worth the wait where AutoAttack soon stops. Elsewhere, only when asked for.
-quick = defense.is_bundled and words.layout.has_sink
+quick = defense.is_small and words.layout.has_sink
 marks = None
 if seen and view.toggle("Mark the whole gallery", "marks", default=quick):
     marks = tasks.follow("marks", gallery_outcomes, duel, patience=0)

@@ -212,10 +212,11 @@ def test_own_checkpoint_and_phone_photo_then_broken_files(visit, gallery, tmp_pa
 def test_a_run_survives_a_reload_and_a_cell_leads_to_an_image(visit):
     page = visit("benchmark")
     expect(page.locator(".results .published")).to_have_count(6)
-    expect(page.locator(".js-plotly-plot")).to_have_count(4)
+    expect(page.locator(".banner")).to_contain_text("cifar10/pgd-at+ducat-large keeps at most")
     assert clipped(page) == []
-    page.locator(".results button").first.click()
+    page.locator(".results button[value='1:pgd']").click()  # Of the default defense.
     expect(page.get_by_text("no copy of cifar10-test.npz is here")).to_be_visible()
+    expect(page.locator(".js-plotly-plot")).to_have_count(4)
 
     page.get_by_role("button", name="New run").click()
     press(page, "Start")

@@ -17,7 +17,7 @@ import dawa_core as dawa
 from dawa_core.attacks.results import no_progress
 from dawa_core.bench.recorded import measured
 from dawa_core.core.threat import Threat
-from dawa_core.models.bundled import DEFAULT
+from dawa_core.models.bundled import DEFAULT, LARGE
 from dawa_core.ui import recorded
 from dawa_core.ui.page_run import PageRun
 from dawa_core.views.audit import inflation
@@ -155,10 +155,17 @@ def test_every_setting_of_a_run_goes_with_its_images(
 
 def test_every_cell_in_a_worst_case_can_be_opened(open_page):
     (table,) = components(open_page("benchmark"), "clickable")
-    line, names = measured(DEFAULT), re.findall(r'<button value="0:([^"]+)"', table["html"])
+    line, names = measured(DEFAULT), re.findall(r'<button value="1:([^"]+)"', table["html"])
     assert any(not score.cell.has_usual_c for score in line.scores)
     assert {find_cell(line.scores, name).cell for name in names} == {s.cell for s in line.scores}
-    assert "under DAWA, c = 0.1" in markup(open_page("benchmark", cell="dawa-c0.1"))
+    assert "under DAWA, c = 0.1" in markup(
+        open_page("benchmark", defense=DEFAULT, cell="dawa-c0.1")
+    )
+
+
+@pytest.mark.parametrize(("link", "leader"), [({}, LARGE), ({"eps": "4/255"}, DEFAULT)])
+def test_the_benchmark_opens_on_the_first_defense_that_has_the_budget(link, leader, open_page):
+    assert f"{leader} keeps at most" in markup(open_page("benchmark", **link))
 
 
 def test_the_disguise_chart_has_the_real_autoattack_and_marks_a_bound(monkeypatch):

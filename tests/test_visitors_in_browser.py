@@ -279,7 +279,7 @@ def test_a_registered_loss_reaches_the_workers_even_for_a_bundled_defense(lab):
 
 def test_cifar_is_downloaded_once_and_a_run_on_it_knows_the_registered_loss(lab):
     page = lab.visit("benchmark")
-    page.locator(".results button").first.click()
+    page.locator(".results button[value='1:pgd']").click()  # Of the default defense.
     page.get_by_role("button", name="Download cifar10").click()
     eventually(lambda: lab.downloads)
     expect(page.get_by_text("Downloading")).to_have_count(0)

@@ -60,7 +60,7 @@ def _check_some_defense_fits(listing: Listing) -> None:
     offered, problems = defenses(), {}
     for name, ref in offered.items():
         try:
-            relabelled(listing, ref.open().class_names)
+            relabelled(listing, ref.class_names)
             return
         except DawaError as error:
             problems[name] = error

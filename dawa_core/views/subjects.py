@@ -15,10 +15,11 @@ from dawa_core.core.layout import State
 from dawa_core.core.referee import own_labels, verify
 from dawa_core.core.threat import Threat
 from dawa_core.data.gallery import gallery_for, load_gallery
-from dawa_core.models.bundled import BUNDLED
+from dawa_core.models.bundled import BUNDLED, LARGE, bundled_path
 from dawa_core.models.disguises import disguise
 from dawa_core.models.frameworks.named import names_model
 from dawa_core.models.loading import load_defense
+from dawa_core.models.storage import read_card
 from dawa_core.models.zoo.entries import names_entry
 from dawa_core.support.hashes import pixel_hash
 
@@ -41,6 +42,18 @@ class DefenseRef:
     @property
     def is_bundled(self) -> bool:
         return self.source in BUNDLED
+
+    @property
+    def is_small(self) -> bool:
+        """Known to be so cheap that a page may attack the whole gallery unasked."""
+        return self.is_bundled and self.source != LARGE
+
+    @property
+    def class_names(self) -> list[str]:
+        """A bundled defense's card has them, so its weights stay unread."""
+        if self.is_bundled:
+            return read_card(bundled_path(self.source)).class_names
+        return self.open().class_names
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -133,7 +146,7 @@ def wrong_samples(ref: DefenseRef, seed: int = 0) -> frozenset[int]:
 def telling_samples(ref: DefenseRef) -> list[int]:
     """Gallery places, best lesson first: PGD ends in the sink, and DAWA breaks after a while."""
     places, wrong = range(len(gallery_samples(ref))), wrong_samples(ref)
-    if not ref.is_bundled:  # Attacking somebody's large model would hold up the page.
+    if not ref.is_small:  # Attacking a large model would hold up the page.
         return sorted(places, key=lambda place: place in wrong)
     trials = quick_trials(ref, gallery_samples(ref), Threat(), seed=0)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dawa_core.bench.plan import Cell
-from dawa_core.bench.published import TABLE_1
+from dawa_core.bench.published import published_beside
 from dawa_core.bench.scores import Line, Score, Share, columns_of
 from dawa_core.core.threat import Threat
 
@@ -56,7 +56,8 @@ def table_rows(lines: list[Line]) -> list[TableRow]:
 
 
 def _row(line: Line, columns: list[Score], table: list[Line]) -> TableRow:
-    paper = TABLE_1.get(line.defense, {}) if line.threat == Threat() else {}
+    names = [other.defense for other in table]
+    paper = published_beside(line.defense, names) if line.threat == Threat() else {}
     scores = [find_cell(line.scores, cell_name(column.cell)) for column in columns]
     lowest = min(score.robust.value for score in line.scores)
 

@@ -7,6 +7,7 @@ from dawa_core.bench.published import SOURCE
 from dawa_core.bench.scores import Line, Score
 from dawa_core.core.layout import State
 from dawa_core.core.threat import Threat
+from dawa_core.models.bundled import LARGE
 from dawa_core.support.errors import DawaError
 from dawa_core.support.release import build
 from dawa_core.support.text import counted
@@ -112,5 +113,9 @@ def table_notes(lines: list[Line], rows: list[TableRow]) -> str:
     if any(line.delta is not None for line in lines):
         said.append("Δ is AutoAttack minus DAWAᵐᵗ.")
     if any(row.published for row in rows):
-        said.append(f"Published rows are {SOURCE}; our models are far smaller.")
+        said.append(f"Published rows are {SOURCE}.")
+        said.append(
+            f"{LARGE} has that network, trained on a shortened schedule. Our other models are far "
+            "smaller."
+        )
     return " ".join(said)

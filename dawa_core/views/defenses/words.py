@@ -1,6 +1,7 @@
 """A bundled defense's model card, and what was found in an upload, in words."""
 
 from dawa_core.core.layout import Layout, State
+from dawa_core.models.bundled import LARGE
 from dawa_core.models.loading import Detection
 from dawa_core.models.outputs.inference import OutputsProposal
 from dawa_core.models.storage import Card
@@ -18,7 +19,6 @@ ABOUT = {
         "eight predictions. It has no adversarial training."
     ),
 }
-NOT_THE_AUTHORS = "A small model trained by this project. It is not the authors' model."
 _SETTING_TITLES = {"normalize": "Input normalisation", "size": "Input size"}
 _CREDIT = "CIFAR, by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton"
 _JPEG = "The training images had been through JPEG at quality 95; the test images are exact."
@@ -31,6 +31,11 @@ def about(card: Card) -> str:
     if card.layout.rejects:
         return f"{base[0]} A last phase sends attacked images to one output that rejects them."
     return f"{base[0]} A last phase, DUCAT, sends attacked images to each class's dummy."
+
+
+def caveat(name: str) -> str:
+    kind = "The paper's network," if name == LARGE else "A small model"
+    return f"{kind} trained by this project. It is not the authors' model."
 
 
 def _classes(layout: Layout) -> str:
@@ -50,6 +55,7 @@ def card_facts(name: str, card: Card, parameters: int) -> dict[str, str]:
             f"{len(card.history)} epochs, {duration(card.training_seconds)} on {card.trained_on}"
         ),
         "Seed": str(card.seed),
+        **card.notes,
     }
 
 

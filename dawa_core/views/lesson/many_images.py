@@ -83,6 +83,9 @@ def fair_comparison(found: Material, plain: Tally) -> Chapter:
         figure=figures.side_by_side(found.tally, plain, trick),
         answer=Answer("Which is really the more robust?", right, [moral]),
     )
+    sizes = "Both are small models that this project trained."
+    if not found.course.defense.is_small:
+        sizes = f"This project trained both, and the one without {trick} is a far smaller network."
     return Chapter(
         name="Was it worth it?",
         title=f"Did {trick} help?",
@@ -102,5 +105,5 @@ def fair_comparison(found: Material, plain: Tally) -> Chapter:
         choices=[f"The one with {trick}", "They are about the same", "The one without"],
         before=Slide(figure=figures.side_by_side(found.tally, plain, trick, secret=True)),
         slides=[ending],
-        caption=f"{plain.images:,} test images. Both are small models that this project trained.",
+        caption=f"{plain.images:,} test images. {sizes}",
     )

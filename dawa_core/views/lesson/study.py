@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dawa_core.attacks.results import Progress, part_of
+from dawa_core.attacks.results import Progress, part_of, span
 from dawa_core.attacks.run import run_attack
 from dawa_core.attacks.steps import Step
 from dawa_core.attacks.trace import trace_attack
@@ -74,31 +74,35 @@ def gather(course: Course, progress: Progress, results: Results | None = None) -
     """`results` spares attacking all the images again."""
     ref, samples = course.defense, course.samples
     duel = Duel(ref, threat=course.threat, seed=course.seed)
-
-    def choosing(*_: object) -> None:
-        progress(0, "Choosing an image")
+    recorded = _recorded(ref.source) if course.threat == Threat() else None
+    parts = 3 if recorded or results else 4
+    choosing, comparing, attacking = (part_of(progress, n, parts) for n in range(3))
 
     def fools_pgd(sample: Sample) -> bool:
         end = _end(ref.open(), sample, "pgd", levels_of(course.threat), course.seed)
         return end.state in SINK_STATES
 
-    choosing()
     place = false_win_place(duel, samples, choosing, suits=fools_pgd)
-    comparison = next(compare(duel, samples[place], part_of(progress, 0, 3)))
-    other = overrated_place(duel, samples, choosing) if comparison.attempts[1].held else None
+    comparison = next(compare(duel, samples[place], comparing))
+    other = None
+    if comparison.attempts[1].held:
+        other = overrated_place(duel, samples, span(attacking, 0, 0))
     dawa_place = place if other is None else other
 
-    progress(1 / 3, "Attacking it")
     sample, victim = samples[place], _first_victim(course, samples[place])
     levels = sorted({*LEVELS, levels_of(course.threat)})
-    pgd = {level: _end(ref.open(), sample, "pgd", level, course.seed) for level in levels}
-    dawa = {c: list(_opening(course, samples[dawa_place], c)) for c in SHARPNESS}
+    pgd, dawa = {}, {}
+    for number, level in enumerate(levels):
+        attacking(number / len(levels) / 3, "Attacking it with PGD")
+        pgd[level] = _end(ref.open(), sample, "pgd", level, course.seed)
+    for number, c in enumerate(SHARPNESS):
+        attacking((1 + 2 * number / len(SHARPNESS)) / 3, "Attacking it with DAWA")
+        dawa[c] = list(_opening(course, samples[dawa_place], c))
 
-    recorded = _recorded(ref.source) if course.threat == Threat() else None
     if recorded:
         tally, plain = recorded, _recorded(f"{ref.source.partition('/')[0]}/pgd-at")
     else:
-        results = results or _attack_all(course, part_of(progress, 2, 3))
+        results = results or _attack_all(course, part_of(progress, 3, parts))
         tally, plain = Tally.of_results(results), None
     return Material(
         course=course,

@@ -14,6 +14,7 @@ from dawa_core.views.subjects import (
     telling_samples,
 )
 
+_CHOOSING = "Choosing an image"
 _CANDIDATES = 4
 """The best of a quick trial are attacked alone, as on a page, since a batch starts otherwise."""
 
@@ -36,6 +37,7 @@ def false_win_place(
 
     That it `suits` the caller matters more than that DAWA breaks it.
     """
+    progress(0, _CHOOSING)
     trials = quick_trials(duel.defense, samples, duel.threat, duel.seed)
 
     def promise(place: int) -> tuple[int, ...]:
@@ -44,11 +46,11 @@ def false_win_place(
 
     ranked = sorted(range(len(samples)), key=promise, reverse=True)
     merits: dict[int, tuple[bool, bool]] = {}
-    for place in ranked[:_CANDIDATES]:
-        sample = samples[place]
+    for number, place in enumerate(ranked[:_CANDIDATES]):
+        sample, watch = samples[place], _while_trying(number, progress)
         # AutoAttack never attacks an image that starts in the sink.
-        if trials[place].starts_true and _ends_in_sink(duel, sample, progress):
-            merits[place] = suits(sample), _dawa_breaks(duel, sample, progress)
+        if trials[place].starts_true and _ends_in_sink(duel, sample, watch):
+            merits[place] = suits(sample), _dawa_breaks(duel, sample, watch)
             if all(merits[place]):
                 break
     return max(merits, key=lambda place: merits[place], default=ranked[0])
@@ -59,11 +61,16 @@ def overrated_place(duel: Duel, samples: tuple[Sample, ...], progress: Progress)
     trials = quick_trials(duel.defense, samples, duel.threat, duel.seed)
     broken = [place for place, trial in enumerate(trials) if trial.is_broken]
     broken.sort(key=lambda place: trials[place].starts_true and not trials[place].sinks)
-    for place in broken[:_CANDIDATES]:
-        sample = samples[place]
-        if _ends_in_sink(duel, sample, progress) and _dawa_breaks(duel, sample, progress):
+    for number, place in enumerate(broken[:_CANDIDATES]):
+        sample, watch = samples[place], _while_trying(number, progress)
+        if _ends_in_sink(duel, sample, watch) and _dawa_breaks(duel, sample, watch):
             return place
     return None
+
+
+def _while_trying(candidate: int, progress: Progress) -> Progress:
+    """The quick trial counts as one candidate more."""
+    return lambda *_: progress((candidate + 1) / (_CANDIDATES + 1), _CHOOSING)
 
 
 def _ends_in_sink(duel: Duel, sample: Sample, progress: Progress) -> bool:

@@ -173,20 +173,21 @@ class HandOver:
 def compare(duel: Duel, sample: Sample, progress: Progress) -> Iterator[Comparison]:
     attempts = []
     for side, attack in enumerate(duel.attacks):
-        watch = part_of(progress, side, 2)
+        watch = part_of(progress, side, 3)
         trace = _begin(duel, sample, attack, progress=watch)
         attempts.append(_follow(trace, ATTACKS[attack].title, watch))
-    progress(1, "Drawing the decision map")
     words, randomized = Vocabulary.of(duel.defense.open()), trace.job.model.randomized
-    plane = map_plane(trace, [_furthest(attempt, sample.image) for attempt in attempts])
+    ends = [_furthest(attempt, sample.image) for attempt in attempts]
+    plane = map_plane(trace, ends, part_of(progress, 2, 3))
     yield Comparison(sample, words, duel.threat, trace.clean, attempts, plane, randomized)
 
 
 def hand_over(duel: Duel, sample: Sample, stuck: Sample, progress: Progress) -> Iterator[HandOver]:
     """DAWA, started from where another attack ended."""
     trace = _begin(duel, sample, "dawa", start=stuck.image)
-    attempt = _follow(trace, f"DAWA after {stuck.name}", progress)
-    yield HandOver(attempt, map_plane(trace, [stuck.image, attempt.end.image]))
+    attempt = _follow(trace, f"DAWA after {stuck.name}", part_of(progress, 0, 2))
+    ends = [stuck.image, attempt.end.image]
+    yield HandOver(attempt, map_plane(trace, ends, part_of(progress, 1, 2)))
 
 
 def _begin(duel: Duel, sample: Sample, attack: str, **more: Any) -> Trace:
@@ -232,7 +233,7 @@ def _lower_margin(logits: Tensor, goal: Goal) -> Tensor:
     return -goal.layout.margin(logits, goal.labels)
 
 
-def map_plane(trace: Trace, ends: list[Tensor]) -> DecisionMap:
+def map_plane(trace: Trace, ends: list[Tensor], progress: Progress) -> DecisionMap:
     """Each cell is one call of the untouched model, on that point clipped to [0, 1]."""
     original, defense, threat = trace.clean.image, trace.job.defense, trace.subject.threat
     basis = _plane([end - original for end in ends])
@@ -247,7 +248,8 @@ def map_plane(trace: Trace, ends: list[Tensor]) -> DecisionMap:
     centres = torch.stack([(basis * (end - original)).sum((1, 2, 3)) for end in ends])
     xs, ys = (_grid(reach, side, exact) for exact in centres.T)
     states, outputs, draws = [], [], RandomStream("map")
-    for y in ys:
+    for number, y in enumerate(ys):
+        progress(number / len(ys), "Drawing the decision map")
         row = (original + xs.view(-1, 1, 1, 1) * basis[0] + y * basis[1]).clamp(0, 1)
         logits = defense.logits(row, draws)
         states.append(defense.layout.state(logits, trace.subject.labels.expand(len(xs))).tolist())
