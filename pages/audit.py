@@ -59,8 +59,8 @@ def show_the_lesson(threat: Threat, anatomy: Anatomy | None) -> None:
         panels |= inside.profile_panels(profiles) if profiles else {}
     if anatomy and anatomy.voters + anatomy.gates > 1:
         follow = conditions.follow_the_conditions
-        course = tasks.follow("conditions", follow, subject, sample, threat, seed)
-        panels |= {"conditions": conditions.conditions_panel(course)} if course else {}
+        run = tasks.follow("conditions", follow, subject, sample, threat, seed)
+        panels |= {"conditions": conditions.conditions_panel(run)} if run else {}
     if subject.disguise:
         found = tasks.follow("inflation", inflation, subject, threat, seed, patience=0)
         panels |= {"inflation": inflation_panel(found)} if found else {}

@@ -12,8 +12,8 @@ from dawa_core.views.sink import figures
 from dawa_core.views.sink.opening import opening_sample
 from dawa_core.views.sink.study import (
     Attempt,
-    Comparison,
     Duel,
+    SideBySide,
     compare,
     gallery_outcomes,
     hand_over,
@@ -57,7 +57,7 @@ with status:
     seen = None if opening is None else tasks.follow("sink", compare, duel, sample, patience=2.5)
 
 
-def show_attempt(attempt: Attempt, series: int, seen: Comparison) -> None:
+def show_attempt(attempt: Attempt, series: int, seen: SideBySide) -> None:
     facts, stages = account(attempt, seen), stage_boxes(attempt)
     show("attempt.html", attempt=attempt, series=series, facts=facts, stages=stages)
     scale = figures.logit_range([*seen.attempts, attempt])

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import register_dataclass, tree_flatten, tree_leaves, tree_map_only
 
 from dawa_core.core.goal import Goal
-from dawa_core.support.graphs import IN_TURN, TALLY, Graph, graphs_are_on, record
+from dawa_core.support.graphs import IN_TURN, TALLY, RecordedWork, graphs_are_on, record
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ register_dataclass(Goal)  # So that a replay finds its tensors.
 
 @dataclass(frozen=True)
 class _Recorded:
-    graph: Graph[Any]
+    graph: RecordedWork[Any]
     inputs: list[Tensor]
 
     def __call__(self, tensors: list[Tensor]) -> Any:

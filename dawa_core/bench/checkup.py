@@ -55,7 +55,8 @@ class Check:
 def torch_build() -> str:
     kits = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip, "XPU": torch.version.xpu}
     built = [f"{name} {version}" for name, version in kits.items() if version]
-    built += ["MPS"] * torch.backends.mps.is_built()
+    if torch.backends.mps.is_built():
+        built.append("MPS")
     return f"torch {torch.__version__}, built for {' and '.join(built) or 'the CPU only'}"
 
 

@@ -24,17 +24,27 @@ def grid(lines: list[Line], show: Callable[[Share], str] = _percent) -> list[lis
     """The header, then a row for each line: accuracy in %, with its 95% interval."""
     columns = columns_of(lines)
     has_delta, rejects = any(x.delta is not None for x in lines), any(x.can_reject for x in lines)
-    start = ["Defense", "ε", "Images", "Clean", *["Rejected when clean"] * rejects]
-    rows = [[*start, *columns, *["Δ"] * has_delta, "Worst case"]]
+    header = ["Defense", "ε", "Images", "Clean"]
+    if rejects:
+        header.append("Rejected when clean")
+    header += columns
+    if has_delta:
+        header.append("Δ")
+    rows = [[*header, "Worst case"]]
     for line in lines:
-        shown = {s.title: show(s.robust) + _BOUND * s.black_box_bound for s in line.scores}
-        delta = "" if line.delta is None else f"{100 * line.delta:.1f}"
-        rejected = f"{100 * line.clean_rejection_rate:.1f}" * line.can_reject
-        start = [line.defense, _budget(line), str(line.images), show(line.clean)]
-        attacks = [shown.get(column, "") for column in columns]
-        worst = show(line.worst_case) + _BOUND * line.black_box_bound + _PARTIAL * line.is_partial
-        rows.append([*start, *[rejected] * rejects, *attacks, *[delta] * has_delta, worst])
+        row = [line.defense, _budget(line), str(line.images), show(line.clean)]
+        if rejects:
+            row.append(f"{100 * line.clean_rejection_rate:.1f}" if line.can_reject else "")
+        shown = {s.title: show(s.robust) + _marks(s.black_box_bound) for s in line.scores}
+        row += [shown.get(column, "") for column in columns]
+        if has_delta:
+            row.append("" if line.delta is None else f"{100 * line.delta:.1f}")
+        rows.append([*row, show(line.worst_case) + _marks(line.black_box_bound, line.is_partial)])
     return rows
+
+
+def _marks(is_bound: bool, is_partial: bool = False) -> str:
+    return (_BOUND if is_bound else "") + (_PARTIAL if is_partial else "")
 
 
 def footnotes(lines: list[Line]) -> list[str]:

@@ -20,10 +20,10 @@ def doctor(device: common.Device = None) -> None:
     print(f"\nImages left standing by short runs on {DEFAULT}, of {IMAGES}:", flush=True)
     checks = list(check_attacks(chosen))
     compared = chosen != CPU
-    rows = [["Attack", "Result", str(chosen), *["cpu"] * compared]]
+    rows = [["Attack", "Result", str(chosen), *(["cpu"] if compared else [])]]
     for check in checks:
         result = check.fault or ("agrees" if compared else "runs")
-        counts = [check.standing, *[check.standing_on_cpu] * compared]
+        counts = [check.standing, *([check.standing_on_cpu] if compared else [])]
         rows.append([check.title, result, *("" if n is None else str(n) for n in counts)])
     common.print_table(rows, text_columns=2)
     if any(check.fault for check in checks):

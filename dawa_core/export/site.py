@@ -18,7 +18,7 @@ from dawa_core.views.lesson.tally import ATTACKS_SHOWN
 from dawa_core.views.sentence import Vocabulary
 from dawa_core.views.sink import figures
 from dawa_core.views.sink import words as sink_words
-from dawa_core.views.sink.study import Comparison, Duel, compare
+from dawa_core.views.sink.study import Duel, SideBySide, compare
 from dawa_core.views.subjects import Sample
 from dawa_core.views.templating import STYLE_SHEETS, render, render_part
 from dawa_core.views.thumbnails import thumbnail
@@ -75,11 +75,12 @@ def _defense_files(
     yield _script(f"{number}-lesson", pack(lesson))
     right = [bool(result.verdict.clean_correct) for result in results["dawa"]]
     lead = f"Under each image, {', '.join(ATTACKS[name].title for name in ATTACKS_SHOWN)}:"
-    unlabelled = not all(sample.label_given for sample in course.samples)
+    settings = f"{course.threat}, seed {course.seed}."
+    if not all(sample.label_given for sample in course.samples):
+        settings += " Where an image has no label, the model's likeliest class stands in."
     return {
         "name": course.defense.name,
-        "settings": f"{course.threat}, seed {course.seed}."
-        + " Where an image has no label, the model's likeliest class stands in." * unlabelled,
+        "settings": settings,
         "thumbnails": thumbnails,
         "opening": dict.fromkeys(("attack", "sink"), right.index(any(right))) | lesson["images"],
         "legend": render_part("legend", lead, words.states),
@@ -91,7 +92,7 @@ def _trace(duel: Duel, sample: Sample, attack: str) -> Trace:
     return trace_attack(duel.defense.open(), sample.image, sample.label, **duel.settings(attack))
 
 
-def _sink_view(seen: Comparison) -> dict[str, Any]:
+def _sink_view(seen: SideBySide) -> dict[str, Any]:
     scale = figures.logit_range(seen.attempts)
     panels = {
         "plane": figures.margin_plane(seen),

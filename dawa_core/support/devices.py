@@ -44,7 +44,9 @@ def describe_hardware(device: torch.device) -> str:
     """With what a timing on it depends on."""
     if device.type != "cpu":
         return describe_device(device)
-    kind = torch.backends.cpu.get_cpu_capability() + has_fast_bfloat16(device) * " with bfloat16"
+    kind = torch.backends.cpu.get_cpu_capability()
+    if has_fast_bfloat16(device):
+        kind += " with bfloat16"
     return f"CPU ({kind}), {torch.get_num_threads()} thread(s)"
 
 

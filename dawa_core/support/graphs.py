@@ -42,7 +42,7 @@ def has_graphs(device: torch.device) -> bool:
 
 
 @dataclass(frozen=True)
-class Graph(Generic[T]):
+class RecordedWork(Generic[T]):
     """Its caller keeps alive every tensor that the work reads."""
 
     recording: Any
@@ -56,7 +56,7 @@ class Graph(Generic[T]):
 
 def record(
     work: Callable[[], T], device: torch.device, may_draw: bool = False
-) -> tuple[T, Graph[T] | None]:
+) -> tuple[T, RecordedWork[T] | None]:
     """Do the work once, and give its result with a graph that repeats it, if one can.
 
     A graph repeats the device's part alone, with the same tensors and the same Python numbers.
@@ -99,7 +99,9 @@ def _kit(device: torch.device) -> Any:
     return torch.get_device_module(device)
 
 
-def _capture(work: Callable[[], T], device: torch.device, studio: _Studio) -> Graph[T] | None:
+def _capture(
+    work: Callable[[], T], device: torch.device, studio: _Studio
+) -> RecordedWork[T] | None:
     """Not by `torch.cuda.graph`, which empties the allocator's cache each time."""
     recording = _kit(device).CUDAGraph()
     with _no_collection():
@@ -115,7 +117,7 @@ def _capture(work: Callable[[], T], device: torch.device, studio: _Studio) -> Gr
             return None
     TALLY["recorded"] += 1
     studio.latest = recording
-    return Graph(recording, result)
+    return RecordedWork(recording, result)
 
 
 def _end_a_failed_capture(device: torch.device, studio: _Studio) -> None:

@@ -19,7 +19,7 @@ from dawa_core.views.subjects import DefenseRef
 
 def heading(question: str, for_newcomers: bool = False) -> None:
     """`for_newcomers` adds a link to the lesson."""
-    lesson = f"lesson?{urlencode(view.choices())}" * for_newcomers
+    lesson = f"lesson?{urlencode(view.choices())}" if for_newcomers else ""
     part("heading", question, describe_device(choose_device()), lesson)
 
 
@@ -80,7 +80,8 @@ def threat(norm: str = "Linf") -> Threat | DawaError:
     try:
         chosen = Threat.of(typed, norm)
         other_unit = f"{chosen.eps:.4f}" if "/" in typed else chosen.format(chosen.eps)
-        label += f" = {other_unit}" * (norm == "Linf")
+        if norm == "Linf":
+            label += f" = {other_unit}"
     except DawaError as error:
         chosen = error
     view.text(label, name, typed, max_chars=24, width=160)

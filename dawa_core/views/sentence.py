@@ -80,7 +80,9 @@ class Vocabulary:
     @property
     def states(self) -> list[State]:
         """Those that an image within ε can have."""
-        sinks = [State.SINK] * self.layout.has_dummies + [State.REJECTED] * self._rejects
+        sinks = [State.SINK] if self.layout.has_dummies else []
+        if self._rejects:
+            sinks.append(State.REJECTED)
         return [State.TRUE, *sinks, State.BROKEN]
 
     @property
@@ -123,7 +125,7 @@ def wrong_when_clean(verdict: Verdict, label: int, given: bool, words: Vocabular
     true, answer = words.quoted(label), int(verdict.clean_prediction)
     share, start = float(verdict.clean_accuracy), "With no attack at all,"
     if answer == REJECT:
-        how_often = "most often " * bool(share)
+        how_often = "most often " if share else ""
         detail = f"{start} the defense {how_often}rejects this image: a false alarm."
         return Sentence(State.REJECTED, "Already rejected.", detail)
     draws = f"{start} only {share:.0%} of the defense's random draws say {true}."

@@ -158,7 +158,7 @@ def telling_samples(ref: DefenseRef) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Preview:
     """What a few steps of PGD and of DAWA do to one image."""
 
     is_right: bool
@@ -173,14 +173,14 @@ class Trial:
 @lru_cache(maxsize=16)
 def quick_trials(
     ref: DefenseRef, samples: tuple[Sample, ...], threat: Threat, seed: int
-) -> list[Trial]:
+) -> list[Preview]:
     defense, (images, labels) = ref.open(), stacked(samples)
     options: dict[str, Any] = {"eps": threat.eps, "norm": threat.norm, "seed": seed, "eot": 3}
     blind = run_attack(defense, images, labels, "pgd", steps=10, **options)
     aware = run_attack(defense, images, labels, "dawa", steps=10, **options)
     clean = verify(defense, images, labels, images)
     return [
-        Trial(
+        Preview(
             is_right=bool(clean.clean_correct[n]),
             starts_true=int(clean.state[n]) == State.TRUE,
             sinks=bool(blind.robust[n]) and int(blind.verdict.state[n]) != State.TRUE,

@@ -147,7 +147,7 @@ class Opened(nn.Module):
         super().__init__()
         self.view, self.training = view, False
         self._adds_reject = bool(view.outer.rejects) and not view.layout.rejects
-        self.layout = Layout(view.layout.outputs + (None,) * self._adds_reject)
+        self.layout = Layout(view.layout.outputs + ((None,) if self._adds_reject else ()))
 
     def forward(self, images: Tensor) -> Tensor:
         logits, answer = self.view.with_answer(images)

@@ -140,7 +140,9 @@ def _stem(parts: Parts, variant: Variant, first: str, norm: str | None = None) -
     halve = _smooth_halving(variant)
     if not halve:
         return [*layers, nn.MaxPool2d(3, 2, 1)]
-    return layers + [nn.MaxPool2d(3, 1, 1)] * isinstance(halve[0], BlurAndHalve) + halve
+    if isinstance(halve[0], BlurAndHalve):
+        return [*layers, nn.MaxPool2d(3, 1, 1), *halve]
+    return layers + halve
 
 
 def _smooth_halving(variant: Variant) -> list[nn.Module]:

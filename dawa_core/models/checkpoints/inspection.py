@@ -25,7 +25,7 @@ from dawa_core.models.checkpoints.options import (
 from dawa_core.models.checkpoints.search import Search
 from dawa_core.models.checkpoints.trials import MAX_DRIFT
 from dawa_core.models.outputs.inference import shift_in_words
-from dawa_core.models.outputs.table import Row
+from dawa_core.models.outputs.table import WeighedReading
 
 # Nearly every model has the usual value, so a tie does not unseat it.
 _RARELY_OTHER = ("activation", "channel_order")
@@ -73,7 +73,7 @@ def detect(
     )
     if not search.table or (search.doubt and evidence.is_hunch and evidence.knows_names):
         return detection
-    row = Row(meaning.reading, search.table.best.responses)
+    row = WeighedReading(meaning.reading, search.table.best.responses)
     return replace(
         detection,
         clean_accuracy=row.accuracy,
@@ -84,7 +84,7 @@ def detect(
     )
 
 
-def _warning(search: Search, row: Row, fixed: Variant) -> str | None:
+def _warning(search: Search, row: WeighedReading, fixed: Variant) -> str | None:
     result = f"{search.checkpoint.name} gets {row.accuracy:.0%} of {search.data_name} right"
     own, others = fixed.get("normalize"), normalizations_for(search.checkpoint, search.evidence)
     if own and own not in search.plausible((own, *others)):

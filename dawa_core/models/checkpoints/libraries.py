@@ -131,7 +131,7 @@ def _fill(network: nn.Module, weights: Weights) -> None:
         if key not in weights:
             raise MismatchError(f"{key} is missing")
         if weights[key].shape != tensor.shape:
-            hint = ". If it was trained at another size, give --size" * ("pos" in key)
+            hint = ". If it was trained at another size, give --size" if "pos" in key else ""
             raise MismatchError(f"{key} has shape {tuple(weights[key].shape)}{hint}")
     # On top of its own state dict, which carries the versions of its layers.
     state = network.state_dict()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dawa_core.data.datasets import Dataset
-from dawa_core.models.outputs.table import Row
+from dawa_core.models.outputs.table import WeighedReading
 from dawa_core.support.batching import Batcher
 from dawa_core.support.devices import reproducible
 
@@ -29,7 +29,7 @@ MAX_DRIFT = 0.5
 
 @dataclass(frozen=True)
 class Trial:
-    row: Row
+    row: WeighedReading
     """Under the reading that suits this variant best."""
     drift: float
     """How far the batch norms' inputs are from their records; 0 if they recorded nothing."""

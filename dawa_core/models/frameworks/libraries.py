@@ -19,7 +19,7 @@ from dawa_core.support.extras import import_extra
 
 
 @dataclass(frozen=True)
-class Published:
+class Fetched:
     """A model as its library gives it."""
 
     model: nn.Module
@@ -29,11 +29,11 @@ class Published:
     preprocessings: list[Preprocessing]
     """What the transform's resize and crop may be."""
     channels: int = 3
-    as_trained: "Published | None" = None
+    as_trained: "Fetched | None" = None
     """With the size and crop of its training, where it is evaluated with others."""
 
 
-def from_timm(name: str) -> Published:
+def from_timm(name: str) -> Fetched:
     """By its name in timm, or by the id of a repository that timm wrote."""
     timm = import_extra("timm", "timm")
     name = re.sub("^hf[-_]hub:", "", name).removeprefix("timm/")
@@ -45,7 +45,7 @@ def from_timm(name: str) -> Published:
     return _from_timm(name)
 
 
-def from_hugging_face(name: str) -> Published:
+def from_hugging_face(name: str) -> Fetched:
     """By a repository's id or a folder's path. Either may hold a model of timm's."""
     is_folder = Path(name).is_dir()
     if is_folder:
@@ -58,7 +58,7 @@ def from_hugging_face(name: str) -> Published:
     return _from_transformers(name, fields)
 
 
-def from_torchvision(name: str) -> Published:
+def from_torchvision(name: str) -> Fetched:
     from torchvision import models  # Slow to import, and needed only here.
 
     architecture, _, version = name.partition(".")
@@ -70,10 +70,10 @@ def from_torchvision(name: str) -> Published:
     transform = weights.transforms()
     preprocessing = Preprocessing(transform.resize_size[0], transform.interpolation.value)
     model = models.get_model(architecture, weights=weights)
-    return Published(model, weights.meta["categories"], transform, [preprocessing])
+    return Fetched(model, weights.meta["categories"], transform, [preprocessing])
 
 
-def _from_timm(name: str) -> Published:
+def _from_timm(name: str) -> Fetched:
     timm = import_extra("timm", "timm")
     model = timm.create_model(name, pretrained=True)
     if not model.num_classes:
@@ -82,11 +82,11 @@ def _from_timm(name: str) -> Published:
     if not names and (subset := timm.data.infer_imagenet_subset(model)):
         names = timm.data.ImageNetInfo(subset).label_descriptions()
 
-    def published(use_test_size: bool) -> Published:
+    def published(use_test_size: bool) -> Fetched:
         config = timm.data.resolve_model_data_config(model, use_test_size=use_test_size)
         channels, *size = config["input_size"]
         height, width = (math.floor(side / config["crop_pct"]) for side in size)
-        return Published(
+        return Fetched(
             model,
             class_names_in(names) if names else None,
             timm.data.create_transform(**config),
@@ -99,7 +99,7 @@ def _from_timm(name: str) -> Published:
     return replace(tested, as_trained=published(use_test_size=False) if has_test_size else None)
 
 
-def _from_transformers(name: str, fields: Mapping[str, Any]) -> Published:
+def _from_transformers(name: str, fields: Mapping[str, Any]) -> Fetched:
     transformers = import_extra("transformers", "hf")
     if "auto_map" in fields:
         raise DawaError(
@@ -122,7 +122,7 @@ def _from_transformers(name: str, fields: Mapping[str, Any]) -> Published:
         )
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     names = [model.config.id2label[index] for index in range(model.config.num_labels)]
-    return Published(
+    return Fetched(
         _LogitsOf(model),
         None if names[0] == "LABEL_0" else names,
         lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0],

@@ -14,7 +14,7 @@ from dawa_core.data.fitting import fit_levels, from_pillow, to_pillow
 from dawa_core.models.bundled import BUNDLED
 from dawa_core.models.checkpoints.options import Overrides, parse_shape
 from dawa_core.models.frameworks.libraries import (
-    Published,
+    Fetched,
     from_hugging_face,
     from_timm,
     from_torchvision,
@@ -88,7 +88,7 @@ def suggest_name(text: str) -> str | None:
     return " or ".join(f"{library}:{name}" for library in known if known[library]) or None
 
 
-def _fetch(source: str, label: str) -> Published:
+def _fetch(source: str, label: str) -> Fetched:
     library, _, name = source.partition(":")
     if not names_model(source):
         library, name = "hf", str(Path(source).expanduser())
@@ -120,7 +120,7 @@ class _Colours(nn.Module):
     scale: Tensor
     offset: Tensor
 
-    def __init__(self, published: Published) -> None:
+    def __init__(self, published: Fetched) -> None:
         super().__init__()
         mode = "L" if published.channels == 1 else "RGB"
         plain = (Image.new(mode, (256, 256), colour) for colour in ("black", "white", "red"))
@@ -136,7 +136,7 @@ class _Colours(nn.Module):
         return images * self.scale + self.offset
 
 
-def _input_shape(published: Published, colours: _Colours, label: str, warns: bool) -> InputShape:
+def _input_shape(published: Fetched, colours: _Colours, label: str, warns: bool) -> InputShape:
     """With the resize and crop that give the transform's own pixels on a test picture."""
     blotches = torch.rand(published.channels, 40, 57, generator=seeded_generator("picture"))
     picture = to_pillow(blotches).resize((457, 320), Image.Resampling.BICUBIC)

@@ -6,7 +6,7 @@ from dawa_core.core.defense import Defense
 from dawa_core.models.outputs.inference import ImagesAt, evidence_for, sample, shift_in_words
 from dawa_core.models.outputs.readings import Known, Reading, usual_readings
 from dawa_core.models.outputs.responses import STEPS, respond
-from dawa_core.models.outputs.table import LEAST_IMAGES, Row, weigh
+from dawa_core.models.outputs.table import LEAST_IMAGES, WeighedReading, weigh
 from dawa_core.support.errors import DawaError
 
 _LEAST_TO_SHOW_A_SHIFT = 5
@@ -34,7 +34,7 @@ def check_default_layout(defense: Defense, images_at: ImagesAt, labels: Tensor) 
     readings = usual_readings(labels.cpu(), layout.width, known)
     images, labels = sample(images_at, labels)
 
-    def best(count: int, steps: int) -> Row:
+    def best(count: int, steps: int) -> WeighedReading:
         responses = respond(defense, images[:count], labels[:count], steps)
         return weigh(responses, readings, known).best
 
@@ -49,7 +49,7 @@ def check_default_layout(defense: Defense, images_at: ImagesAt, labels: Tensor) 
         raise DawaError(_contradiction(defense, row))
 
 
-def _contradiction(defense: Defense, row: Row) -> str:
+def _contradiction(defense: Defense, row: WeighedReading) -> str:
     default, layout = defense.layout, row.layout
     sentences = [shift_in_words(row)] if row.reading.shift else []
     if layout == default:

@@ -14,7 +14,7 @@ from dawa_core.core.tensors import as_batch, as_labels, check_range
 from dawa_core.data.matching import SHIFT_REMEDIES
 from dawa_core.models.outputs.readings import Reading, usual_readings
 from dawa_core.models.outputs.responses import respond
-from dawa_core.models.outputs.table import LEAST_IMAGES, Row, weigh
+from dawa_core.models.outputs.table import LEAST_IMAGES, WeighedReading, weigh
 from dawa_core.support.batching import chunk_size
 from dawa_core.support.errors import DawaError
 from dawa_core.support.hashes import seeded_generator
@@ -81,7 +81,7 @@ def sample(images_at: ImagesAt, labels: Tensor) -> tuple[Tensor, Tensor]:
     return images_at(rows), labels[rows]
 
 
-def propose(row: Row) -> OutputsProposal:
+def propose(row: WeighedReading) -> OutputsProposal:
     responses, images = row.responses, len(row.labels)
 
     def by_class(outputs: Tensor) -> list[list[int]]:
@@ -102,7 +102,7 @@ def propose(row: Row) -> OutputsProposal:
     )
 
 
-def evidence_for(row: Row) -> str:
+def evidence_for(row: WeighedReading) -> str:
     sentence = f"Read this way, {row.score} images are right"
     if not row.layout.has_sink:
         return f"{sentence}, and no output acts as a dummy or a reject."
@@ -113,8 +113,8 @@ def evidence_for(row: Row) -> str:
     )
 
 
-def shift_in_words(row: Row) -> str:
-    shift, as_given = row.reading.shift, Row(Reading(row.layout), row.responses)
+def shift_in_words(row: WeighedReading) -> str:
+    shift, as_given = row.reading.shift, WeighedReading(Reading(row.layout), row.responses)
     cause = "count from 1" if shift < 0 else "leave out a first class, such as a background"
     return (
         f"The labels seem to {cause}: {row.score} images are right that way, "

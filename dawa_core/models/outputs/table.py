@@ -21,7 +21,7 @@ _TWIN_SHARE, _SURE_SHARE, _REJECT_SHARE = 0.4, 0.95, 0.45
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
+class WeighedReading:
     reading: Reading
     responses: Responses
     is_sink_certain: bool = False
@@ -108,7 +108,7 @@ class Row:
             self._shows_order() and bool((self._twin_correlations > _TWIN_CORRELATION).all())
         )
 
-    def is_far_ahead_of(self, other: "Row") -> bool:
+    def is_far_ahead_of(self, other: "WeighedReading") -> bool:
         """Judged on the images on which the two differ."""
         gains, luck = self.points - other.points, 0
         if self.reading.is_fitted:  # Each output that was fitted can win one image by chance.
@@ -168,9 +168,9 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    rows: list[Row]
+    rows: list[WeighedReading]
     """The dullest first."""
-    best: Row
+    best: WeighedReading
     """The dullest, unless another is far ahead of it."""
 
 
@@ -178,7 +178,10 @@ def weigh(responses: Responses, readings: list[Reading], known: Known, fits: boo
     """Score the readings and, with `fits`, those that are fitted to these very images."""
     if fits and not isinstance(known, Layout):
         readings = readings + fitted_readings(responses, readings, known)
-    rows = [Row(reading, responses, is_sink_certain=known is not None) for reading in readings]
+    rows = [
+        WeighedReading(reading, responses, is_sink_certain=known is not None)
+        for reading in readings
+    ]
     if not rows:
         raise DawaError(f"{responses.width} outputs for {known} classes need images of each class.")
     if known is None:

@@ -21,11 +21,11 @@ def attack_figure(threat: Threat, steps: int, has_sink: bool) -> go.Figure:
     """Empty. The browser fills each trace from the frames' field that its `meta` names."""
     curves = [
         ("z_true", style.TRUE, "y"),
-        *[("z_dummy", style.SINK, "y")] * has_sink,
+        *([("z_dummy", style.SINK, "y")] if has_sink else []),
         ("runner_up", style.BROKEN, "y"),
-        *[("alpha", _ALPHA, "y2")] * has_sink,
+        *([("alpha", _ALPHA, "y2")] if has_sink else []),
         ("distance", style.GREY, "y3"),
-        *[("at_bound", _SHARE, "y4")] * (threat.norm == "Linf"),
+        *([("at_bound", _SHARE, "y4")] if threat.norm == "Linf" else []),
     ]
     traces: list[dict[str, Any]] = [style.state_cells(yaxis="y5", name="state", meta="state")]
     for name, colour, axis in curves:
@@ -78,7 +78,7 @@ def print_labels(threat: Threat, words: Vocabulary) -> dict[str, Any]:
     """What a saved `attack_figure` needs in place of the player's readouts."""
     is_linf, sink = threat.norm == "Linf", f"<i>z<sub>{words.sink_subscript}</sub></i>"
     names = {"z_true": "<i>z<sub>y</sub></i>", "z_dummy": sink, "runner_up": "runner-up"}
-    distance = NORM_SYMBOLS[threat.norm] + " · 255" * is_linf
+    distance = NORM_SYMBOLS[threat.norm] + (" · 255" if is_linf else "")
     return {
         "names": names | {"at_bound": "pixels at ε"},
         "axes": {"xaxis": "iteration", "yaxis": "logit", "yaxis2": "α", "yaxis3": distance},
@@ -119,7 +119,7 @@ def logit_bars(
     for index in classes:
         own = tone(State.BROKEN if index == step.runner_up_class else None)
         looks = (tone(State.TRUE), sink) if index == label else (own, f"{own} twin")
-        name = "◎ " * (index == target) + words.name(index)
+        name = ("◎ " if index == target else "") + words.name(index)
         named = index in (label, target, step.runner_up_class)
         rows.append(row(name, layout.outputs_by_class[index], *looks, named))
     if layout.rejects:

@@ -96,7 +96,7 @@ class Frames:
         return {
             "clean": self._frame(clean, self._describe(clean)),
             "steps": self.steps,
-            "unit": "/255" * is_linf,
+            "unit": "/255" if is_linf else "",
             "has": {"sink": has_sink, "linf": is_linf},
             "captions": captions(words, clean, self.label, threat, weighs, draws)
             | {"target": target},

@@ -57,7 +57,7 @@ class Narrator:
         return Sentence(step.state, headline, f"{self._lead(step)} {result}")
 
     def with_nothing_to_break(self, step: Step, why: Sentence) -> Sentence:
-        here = f" {_moment(step)}: {self._where(step)}." * (step.iteration >= 0)
+        here = f" {_moment(step)}: {self._where(step)}." if step.iteration >= 0 else ""
         tone = why.tone if why.tone == step.state else None
         return Sentence(tone, why.headline, f"{why.detail} It is not robust.{here}")
 
@@ -146,14 +146,14 @@ def captions(
     if clean.z_dummy is None:
         who = "this class has no dummy" if words.layout.has_sink else "this model has no sink"
         alpha = f"No α and no sink logit: {who}, so DAWA is plain MIFPE."
-    dummies = ": each class above its dummy" * words.layout.has_dummies
+    dummies = ": each class above its dummy" if words.layout.has_dummies else ""
     return {
         "sinkSubscript": words.sink_subscript,
         "sinkName": sink,
         "alphaNote": alpha,
         "norm": NORM_SYMBOLS[threat.norm],
         "normNote": ", the largest pixel change" if threat.norm == "Linf" else " distance",
-        "draws": f"Each value is the mean of {draws} random draws." * (draws > 1),
+        "draws": f"Each value is the mean of {draws} random draws." if draws > 1 else "",
         "barsTitle": f"Logits, from the lowest{dummies}",
     }
 

@@ -17,8 +17,8 @@ from dawa_core.views.subjects import DefenseRef, Sample
 
 
 @dataclass(frozen=True)
-class Course:
-    """Of one run. A margin is positive while that condition goes the attack's way."""
+class ConditionRun:
+    """A margin is positive while that condition goes the attack's way."""
 
     margins: list[list[float]]
     """By condition and step, the voters first."""
@@ -29,10 +29,10 @@ class Course:
 
 def follow_the_conditions(
     ref: DefenseRef, sample: Sample, threat: Threat, seed: int, progress: Progress
-) -> Iterator[Course | None]:
+) -> Iterator[ConditionRun | None]:
     """The run that breaks the image or else the first. None if there is nothing to follow."""
     progress(0, "Following each decision")
-    job, course = Job.of(ref.open(), sample.image, sample.label), None
+    job, run = Job.of(ref.open(), sample.image, sample.label), None
     with job.computing():
         if job.clean.attackable.all() and (model := conditions_of(inspect(job, job.order), seed)):
             search = ConditionSearch(job, model, threat, job.batch())
@@ -41,26 +41,26 @@ def follow_the_conditions(
                 target = job.defense.class_names[int(ascent.goal.targets)]
                 answers = [answer for _, _, answer in ascent]
                 margins = torch.cat([answer.logits for answer in answers]).T.tolist()
-                if (broke := bool(answers[-1].broken)) or course is None:
-                    course = Course(margins, len(model.decisions.voters), target, broke)
-    yield course
+                if (broke := bool(answers[-1].broken)) or run is None:
+                    run = ConditionRun(margins, len(model.decisions.voters), target, broke)
+    yield run
 
 
-def conditions_panel(course: Course) -> Panel:
+def conditions_panel(run: ConditionRun) -> Panel:
     lines = []
-    for place, margins in enumerate(course.margins):
-        is_gate = place >= course.voters
-        name = f"Gate {place - course.voters + 1}" if is_gate else f"Head {place + 1}"
+    for place, margins in enumerate(run.margins):
+        is_gate = place >= run.voters
+        name = f"Gate {place - run.voters + 1}" if is_gate else f"Head {place + 1}"
         # Each has its own units, so each is drawn against its own largest value.
         largest = max(map(abs, margins)) or 1
         shares = [margin / largest * (1 if is_gate else -1) for margin in margins]
         colour = style.SERIES[place % len(style.SERIES)]
         dash = {"dash": "dot" if is_gate else "solid"}
         lines.append(style.line(list(range(len(shares))), shares, name, colour, line=dash))
-    said = [f"One attack, aimed at “{course.target}”. A head names that class once it is below 0."]
-    if len(course.margins) > course.voters:
+    said = [f"One attack, aimed at “{run.target}”. A head names that class once it is below 0."]
+    if len(run.margins) > run.voters:
         said.append("A gate notices nothing while it stays above 0.")
-    said.append("The model falls at the last step." if course.broke else "The model holds.")
+    said.append("The model falls at the last step." if run.broke else "The model holds.")
     figure = style.new_figure(
         lines,
         height=260,

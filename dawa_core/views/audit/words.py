@@ -99,10 +99,12 @@ def pictures(audit: ImageAudit) -> list[tuple[Tensor, str, State | None]]:
 def diagram(anatomy: Anatomy) -> list[tuple[str, str, list[str]]]:
     """The model's parts in order, each with a few words and with the decisions that it takes."""
     resized = anatomy.core_input != anatomy.input_shape and len(anatomy.core_input) == 3
-    before = [*anatomy.before, *[f"to {describe_shape(anatomy.core_input)}"] * resized]
+    before = [*anatomy.before, *([f"to {describe_shape(anatomy.core_input)}"] if resized else [])]
     core = [anatomy.core_in_words, f"{anatomy.weights:,} weights"]
-    core += [f"{anatomy.calls} calls"] * (anatomy.calls > 1)
-    core += [f"{anatomy.core_outputs} outputs"] * (anatomy.core_outputs != anatomy.outputs)
+    if anatomy.calls > 1:
+        core.append(f"{anatomy.calls} calls")
+    if anatomy.core_outputs != anatomy.outputs:
+        core.append(f"{anatomy.core_outputs} outputs")
     heads = [f"Head {n + 1}" for n in range(anatomy.voters) if anatomy.voters + anatomy.gates > 1]
     gates = [f"Gate {n + 1}" for n in range(anatomy.gates)]
     return [

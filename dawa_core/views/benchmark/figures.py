@@ -183,6 +183,6 @@ def against_eps(lines: list[Line], searched: Score | None = None) -> go.Figure:
         marked = {"mode": "lines+markers", "marker": marker | {"line": {"width": 0}}}
         traces.append(style.line(xs, ys, "each image's smallest ε", style.TRUE, **marked))
     norm = lines[0].threat.norm
-    title = f"ε, {NORM_SYMBOLS[norm]}" + ", in 1/255" * (norm == "Linf")
+    title = f"ε, {NORM_SYMBOLS[norm]}" + (", in 1/255" if norm == "Linf" else "")
     axis = {"title": {"text": title}, "zeroline": False}
     return style.new_figure(traces, height=_HEIGHT, showlegend=True, xaxis=axis, yaxis=_ACCURACY)

@@ -10,7 +10,7 @@ from dawa_core.core.threat import Threat
 
 
 @dataclass(frozen=True)
-class Entry:
+class TableCell:
     """One place in the table. `text` stands under `share`, or in its place."""
 
     column: str
@@ -26,9 +26,9 @@ class Entry:
 @dataclass(frozen=True)
 class TableRow:
     defense: str
-    measured: list[Entry]
-    published: list[Entry]
-    swept: list[Entry]
+    measured: list[TableCell]
+    published: list[TableCell]
+    swept: list[TableCell]
     """Its cells that have no column. They count in its worst case like the others."""
 
 
@@ -61,8 +61,8 @@ def _row(line: Line, columns: list[Score], table: list[Line]) -> TableRow:
     scores = [find_cell(line.scores, cell_name(column.cell)) for column in columns]
     lowest = min(score.robust.value for score in line.scores)
 
-    def entry_of(score: Score) -> Entry:
-        return Entry(
+    def entry_of(score: Score) -> TableCell:
+        return TableCell(
             column=score.title,
             share=score.robust,
             cell=cell_name(score.cell),
@@ -71,22 +71,25 @@ def _row(line: Line, columns: list[Score], table: list[Line]) -> TableRow:
         )
 
     # Each entry, with the paper's figure for it.
-    pairs: list[tuple[Entry, float | None]] = [(Entry("Clean", line.clean), paper.get("clean"))]
+    pairs: list[tuple[TableCell, float | None]] = [
+        (TableCell("Clean", line.clean), paper.get("clean"))
+    ]
     if any(other.can_reject for other in table):
-        rate = f"{100 * line.clean_rejection_rate:.1f}" * line.can_reject
-        pairs.append((Entry("Rejected when clean", text=rate), None))
+        rate = f"{100 * line.clean_rejection_rate:.1f}" if line.can_reject else ""
+        pairs.append((TableCell("Rejected when clean", text=rate), None))
     has_delta = any(other.delta is not None for other in table)
     for column, score in zip(columns, scores, strict=True):
-        entry = entry_of(score) if score else Entry(column.title)
+        entry = entry_of(score) if score else TableCell(column.title)
         pairs.append((entry, paper.get(cell_name(column.cell))))
         if has_delta and cell_name(column.cell) == "dawa-mt":
             delta = "" if line.delta is None else f"{100 * line.delta:.1f}"
             theirs = paper["autoattack"] - paper["dawa-mt"] if paper else None
-            pairs.append((Entry("Δ", text=delta), theirs))
-    remark = "so far" if line.is_partial else "black-box bound" * line.black_box_bound
-    pairs.append((Entry("Worst case", line.worst_case, remark, lowest=True), None))
+            pairs.append((TableCell("Δ", text=delta), theirs))
+    bound = "black-box bound" if line.black_box_bound else ""
+    remark = "so far" if line.is_partial else bound
+    pairs.append((TableCell("Worst case", line.worst_case, remark, lowest=True), None))
     published = [
-        Entry(e.column, text="" if value is None else f"{value:.2f}") for e, value in pairs
+        TableCell(e.column, text="" if value is None else f"{value:.2f}") for e, value in pairs
     ]
     shown = {cell_name(column.cell) for column in columns}
     swept = [score for score in line.scores if cell_name(score.cell) not in shown]

@@ -39,8 +39,9 @@ def caveat(name: str) -> str:
 
 
 def _classes(layout: Layout) -> str:
-    sinks = layout.has_dummies * " and their dummies" + bool(layout.rejects) * " and a reject"
-    return f"{layout.num_classes:,} classes{sinks}"
+    dummies = " and their dummies" if layout.has_dummies else ""
+    reject = " and a reject" if layout.rejects else ""
+    return f"{layout.num_classes:,} classes{dummies}{reject}"
 
 
 def card_facts(name: str, card: Card, parameters: int) -> dict[str, str]:

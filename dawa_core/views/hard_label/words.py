@@ -55,7 +55,7 @@ def adbd_remark(contest: Contest, probe: Probe) -> str:
     never = 0 if distances is None else int(distances.isinf().sum())
     if never == int(contest.rays.verdict.clean_correct.sum()):
         return "RayS changed no image's label, so there is no ADBD."
-    apart = f" {counted(never, 'image')} that it never flipped stand apart." * bool(never)
+    apart = f" {counted(never, 'image')} that it never flipped stand apart." if never else ""
     adbd = probe.threat.format(contest.rays.adbd or 0)
     return (
         f"ADBD, the mean distance to a wrong label, is {adbd}. Misclassified images count 0.{apart}"

@@ -4,7 +4,7 @@ from markupsafe import Markup
 
 from dawa_core.attacks.steps import Step
 from dawa_core.core.layout import State
-from dawa_core.views.lesson.chapter import Answer, Chapter, Slide, prose, subject_of
+from dawa_core.views.lesson.chapter import Chapter, Slide, Solution, prose, subject_of
 from dawa_core.views.lesson.outcomes import (
     NO_VERDICT,
     standing,
@@ -17,7 +17,7 @@ from dawa_core.views.sentence import SINK_STATES, Vocabulary
 _SLIDER = "ε, the largest change"
 
 
-def _slide(level: float, step: Step, found: Material, words: Vocabulary, answer: Answer) -> Slide:
+def _slide(level: float, step: Step, found: Material, words: Vocabulary, answer: Solution) -> Slide:
     return Slide(
         position=f"{level:g} of 255",
         sentence=standing(step, words, f"At ε = {level:g}" if level else "With no attack"),
@@ -32,7 +32,7 @@ def adversarial_images(found: Material) -> Chapter:
     question = "How large an ε will the attack need to get a wrong answer?"
     right = 2 if needed is None else (needed > 2) + (needed > 8)
     slides = [
-        _slide(level, step, found, words, Answer(question, right, [_first_moral(level, needed)]))
+        _slide(level, step, found, words, Solution(question, right, [_first_moral(level, needed)]))
         for level, step in ends.items()
     ]
     model = "an ordinary, undefended network"
@@ -88,7 +88,7 @@ def the_sink(found: Material) -> Chapter:
     slides = []
     for level, step in found.pgd.items():
         question = f"What will happen at ε = {level:g}?"
-        answer = Answer(question, top_score_choice(step), [_sink_moral(level, step)])
+        answer = Solution(question, top_score_choice(step), [_sink_moral(level, step)])
         slides.append(_slide(level, step, found, words, answer))
     trick = prose(
         "This one gives each class a spare output, its <b>dummy</b>. Both mean the same: if the "

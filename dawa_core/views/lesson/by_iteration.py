@@ -7,7 +7,7 @@ from dawa_core.core.goal import DEFAULT_C
 from dawa_core.core.layout import State
 from dawa_core.support.text import counted
 from dawa_core.views.lesson import figures
-from dawa_core.views.lesson.chapter import Answer, Chapter, Slide, prose, subject_of
+from dawa_core.views.lesson.chapter import Chapter, Slide, Solution, prose, subject_of
 from dawa_core.views.lesson.outcomes import (
     NO_VERDICT,
     standing,
@@ -33,7 +33,7 @@ def false_win(found: Material) -> Chapter:
             position=f"{step.iteration}",
             sentence=standing(step, words, f"At iteration {step.iteration}"),
             figure=figures.race(steps, shown, label, words),
-            answer=Answer(_HOW_IT_ENDS, None, [_on_the_way(step)]),
+            answer=Solution(_HOW_IT_ENDS, None, [_on_the_way(step)]),
         )
         for shown, step in enumerate(steps[:-1], 1)
         if shown == 1 or step.iteration in _MOMENTS
@@ -91,10 +91,10 @@ def _on_the_way(step: Step) -> Markup:
     return prose("AutoAttack is still running. {worth}", worth=worth)
 
 
-def _autoattacks_ending(attempt: Attempt) -> tuple[str, Answer]:
+def _autoattacks_ending(attempt: Attempt) -> tuple[str, Solution]:
     right: int | None
     if attempt.state == State.NON_FINITE:
-        return "No verdict.", Answer(_HOW_IT_ENDS, None, [prose(NO_VERDICT)])
+        return "No verdict.", Solution(_HOW_IT_ENDS, None, [prose(NO_VERDICT)])
     lead = "On this image the sink did not fool it. Where it does,"
     if not attempt.held:
         right, headline = 0, "It really broke the image."
@@ -111,7 +111,7 @@ def _autoattacks_ending(attempt: Attempt) -> tuple[str, Answer]:
         "having withstood the standard test.",
         lead=lead,
     )
-    return headline, Answer(_HOW_IT_ENDS, right, [moral])
+    return headline, Solution(_HOW_IT_ENDS, right, [moral])
 
 
 def alpha(found: Material) -> Chapter:
@@ -133,7 +133,7 @@ def alpha(found: Material) -> Chapter:
             position=f"{c:g}",
             sentence=said,
             figure=figures.race(steps, len(steps), label, words, with_alpha=True),
-            answer=Answer(question, top_score_choice(end), _sharpness_moral(c, ends)),
+            answer=Solution(question, top_score_choice(end), _sharpness_moral(c, ends)),
         )
 
     paragraphs = [

@@ -22,7 +22,7 @@ def prose(text: str, **values: object) -> Markup:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Solution:
     """The question as it stands for one figure, with that figure's tick and moral."""
 
     question: str
@@ -41,7 +41,7 @@ class Slide:
     subject: dict[str, Any] | None = None
     """Pictures and bars, from `subject_of`."""
     stages: Markup = field(default_factory=Markup)
-    answer: Answer | None = None
+    answer: Solution | None = None
 
     def as_json(self) -> dict[str, Any]:
         said = self.sentence and vars(self.sentence) | {"tone": tone(self.sentence.tone)}

@@ -27,7 +27,7 @@ def race(
         ("z_true", style.plain(words.quoted(label)), style.TRUE, "y"),
         ("z_dummy", words.sink_outputs(label), style.SINK, "y"),
         ("runner_up", "best wrong class", style.BROKEN, "y"),
-        *[("alpha", "α", style.SERIES[0], "y2")] * with_alpha,
+        *([("alpha", "α", style.SERIES[0], "y2")] if with_alpha else []),
     ]
     drawn, last = steps[:shown], max(1, steps[-1].iteration)
     mode = "lines+markers" if len(drawn) <= 30 else "lines"

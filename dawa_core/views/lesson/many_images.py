@@ -3,7 +3,7 @@
 from dawa_core.core.layout import State
 from dawa_core.support.text import counted
 from dawa_core.views.lesson import figures
-from dawa_core.views.lesson.chapter import Answer, Chapter, Slide, prose
+from dawa_core.views.lesson.chapter import Chapter, Slide, Solution, prose
 from dawa_core.views.lesson.study import Material, levels_of
 from dawa_core.views.lesson.tally import Tally
 from dawa_core.views.sentence import Sentence, price_of_rejection
@@ -37,7 +37,7 @@ def true_figure(found: Material) -> Chapter:
             share=dawa,
         ),
     ]
-    answer = Answer("How many will be left after DAWA?", (left <= high) + (left < low), moral)
+    answer = Solution("How many will be left after DAWA?", (left <= high) + (left < low), moral)
     return Chapter(
         name="The true figure",
         title="How robust is it really?",
@@ -81,7 +81,7 @@ def fair_comparison(found: Material, plain: Tally) -> Chapter:
     ending = Slide(
         sentence=Sentence(None, headline, detail),
         figure=figures.side_by_side(found.tally, plain, trick),
-        answer=Answer("Which is really the more robust?", right, [moral]),
+        answer=Solution("Which is really the more robust?", right, [moral]),
     )
     sizes = "Both are small models that this project trained."
     if not found.course.defense.is_small:

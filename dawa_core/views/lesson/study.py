@@ -15,7 +15,7 @@ from dawa_core.core.threat import Threat
 from dawa_core.views.lesson.tally import ATTACKS_SHOWN, Results, Tally
 from dawa_core.views.sentence import SINK_STATES, Vocabulary
 from dawa_core.views.sink.opening import false_win_place, overrated_place
-from dawa_core.views.sink.study import Comparison, Duel, compare
+from dawa_core.views.sink.study import Duel, SideBySide, compare
 from dawa_core.views.subjects import DefenseRef, Sample, gallery_samples, stacked
 
 LEVELS = (0, 1, 2, 4, 8, 16)
@@ -52,7 +52,7 @@ class Material:
     first_attacks: dict[float, Step]
     """Where an attack leaves the image on that model, by ε in 1/255."""
     pgd: dict[float, Step]
-    comparison: Comparison
+    comparison: SideBySide
     dawa: dict[float, list[Step]]
     """Its first iterates, by c."""
     tally: Tally

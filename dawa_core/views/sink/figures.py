@@ -10,7 +10,7 @@ from dawa_core.attacks.steps import Step
 from dawa_core.core.layout import State
 from dawa_core.views import style
 from dawa_core.views.sentence import Vocabulary, capitalized
-from dawa_core.views.sink.study import Attempt, Comparison, HandOver, is_within_budget
+from dawa_core.views.sink.study import Attempt, HandOver, SideBySide, is_within_budget
 from dawa_core.views.style import Panel
 
 HAND_OVER_SERIES = 2
@@ -150,11 +150,11 @@ def _journeys(
     return traces, [*flags, style.label(*start, "clean", yshift=-16)]
 
 
-def _with(comparison: Comparison, handed: HandOver | None) -> list[Attempt]:
+def _with(comparison: SideBySide, handed: HandOver | None) -> list[Attempt]:
     return [*comparison.attempts, *([handed.attempt] if handed else [])]
 
 
-def margin_plane(comparison: Comparison, handed: HandOver | None = None) -> Panel:
+def margin_plane(comparison: SideBySide, handed: HandOver | None = None) -> Panel:
     attempts, words = _with(comparison, handed), comparison.words
     if comparison.clean.z_dummy is None:
         return Panel("No margin plane", "Its second axis is the sink, and there is none.", None)
@@ -217,7 +217,7 @@ def margin_plane(comparison: Comparison, handed: HandOver | None = None) -> Pane
     return Panel("The margin plane", "It is broken only when both margins are negative.", figure)
 
 
-def decision_map(comparison: Comparison, handed: HandOver | None = None) -> Panel:
+def decision_map(comparison: SideBySide, handed: HandOver | None = None) -> Panel:
     """It shows only the attacks whose end points lie in its plane."""
     found, attempts = comparison.decision_map, dict(enumerate(comparison.attempts))
     if handed:
@@ -256,7 +256,7 @@ def decision_map(comparison: Comparison, handed: HandOver | None = None) -> Pane
     return Panel("The decision map", explanation, figure)
 
 
-def alignment(comparison: Comparison, handed: HandOver | None = None) -> Panel:
+def alignment(comparison: SideBySide, handed: HandOver | None = None) -> Panel:
     traces = []
     for attempt, colour in zip(_with(comparison, handed), style.SERIES, strict=False):
         # A thinned recording has few single steps, so each attack shows its first stage.

@@ -135,7 +135,7 @@ class DecisionMap:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SideBySide:
     sample: Sample
     words: Vocabulary
     threat: Threat
@@ -170,7 +170,7 @@ class HandOver:
     """Through its start and its end. On the comparison's map, the end would lie off the plane."""
 
 
-def compare(duel: Duel, sample: Sample, progress: Progress) -> Iterator[Comparison]:
+def compare(duel: Duel, sample: Sample, progress: Progress) -> Iterator[SideBySide]:
     attempts = []
     for side, attack in enumerate(duel.attacks):
         watch = part_of(progress, side, 3)
@@ -179,7 +179,7 @@ def compare(duel: Duel, sample: Sample, progress: Progress) -> Iterator[Comparis
     words, randomized = Vocabulary.of(duel.defense.open()), trace.job.model.randomized
     ends = [_furthest(attempt, sample.image) for attempt in attempts]
     plane = map_plane(trace, ends, part_of(progress, 2, 3))
-    yield Comparison(sample, words, duel.threat, trace.clean, attempts, plane, randomized)
+    yield SideBySide(sample, words, duel.threat, trace.clean, attempts, plane, randomized)
 
 
 def hand_over(duel: Duel, sample: Sample, stuck: Sample, progress: Progress) -> Iterator[HandOver]:

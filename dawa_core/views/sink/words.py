@@ -9,7 +9,7 @@ from dawa_core.views.sentence import (
     Vocabulary,
     wrong_when_clean,
 )
-from dawa_core.views.sink.study import Attempt, Comparison
+from dawa_core.views.sink.study import Attempt, SideBySide
 
 RANDOMIZED = (
     "This model is randomized. AutoAttack's curves and the decision map are single draws of its "
@@ -27,11 +27,11 @@ def _fooled(attempt: Attempt) -> bool:
     return attempt.held and attempt.state in SINK_STATES
 
 
-def _skipped(attempt: Attempt, comparison: Comparison) -> bool:
+def _skipped(attempt: Attempt, comparison: SideBySide) -> bool:
     return attempt.counts_the_sink and not attempt.steps and comparison.clean.state in SINK_STATES
 
 
-def _how_it_broke(attempt: Attempt, comparison: Comparison) -> str:
+def _how_it_broke(attempt: Attempt, comparison: SideBySide) -> str:
     words, first, end = comparison.words, attempt.first_break, attempt.end
     answer = words.quoted(int(attempt.result.verdict.prediction))
     if comparison.randomized:
@@ -48,7 +48,7 @@ def _how_it_broke(attempt: Attempt, comparison: Comparison) -> str:
     )
 
 
-def what_happened(attempt: Attempt, comparison: Comparison) -> str:
+def what_happened(attempt: Attempt, comparison: SideBySide) -> str:
     words, title = comparison.words, attempt.title
     true, output = words.quoted(comparison.sample.label), int(attempt.result.verdict.output)
     if attempt.state == State.NON_FINITE:
@@ -75,7 +75,7 @@ def what_happened(attempt: Attempt, comparison: Comparison) -> str:
     return said
 
 
-def story(comparison: Comparison) -> Sentence:
+def story(comparison: SideBySide) -> Sentence:
     sample, words, attempts = comparison.sample, comparison.words, comparison.attempts
     if comparison.clean.state == State.NON_FINITE:
         return Sentence(State.NON_FINITE, "The model gives NaN or infinity on the clean image.")
@@ -107,7 +107,7 @@ def story(comparison: Comparison) -> Sentence:
     return Sentence(loser.state, f"{headline} {winner.title} broke it.", detail)
 
 
-def account(attempt: Attempt, comparison: Comparison) -> dict[str, str]:
+def account(attempt: Attempt, comparison: SideBySide) -> dict[str, str]:
     """The facts beside the image that an attack returned."""
     verdict, words, end = attempt.result.verdict, comparison.words, attempt.end
     if not comparison.right_when_clean or _skipped(attempt, comparison):
@@ -142,16 +142,18 @@ def stage_boxes(attempt: Attempt) -> list[tuple[str, str, State | None]]:
     ]
 
 
-def hand_over_story(attempt: Attempt, comparison: Comparison) -> Sentence:
+def hand_over_story(attempt: Attempt, comparison: SideBySide) -> Sentence:
     distance = comparison.threat.format(attempt.end.distance)
     detail = f"Its image is {distance} from the original, within the same ε."
     return Sentence(attempt.state, what_happened(attempt, comparison), detail)
 
 
 def folding(words: Vocabulary) -> str:
-    merged = ["merges each class with its dummy, keeping the larger logit"]
-    merged *= words.layout.has_dummies
-    merged += ["counts the reject output for the true class"] * bool(words.layout.rejects)
+    merged = []
+    if words.layout.has_dummies:
+        merged.append("merges each class with its dummy, keeping the larger logit")
+    if words.layout.rejects:
+        merged.append("counts the reject output for the true class")
     return (
         f"Folding {' and '.join(merged)}. Folded AutoAttack is the same AutoAttack on those "
         "logits, so the sink no longer looks like a win."

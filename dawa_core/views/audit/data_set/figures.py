@@ -63,7 +63,7 @@ def curve_figure(record: Record) -> go.Figure:
 
 
 def _axis_title(threat: Threat) -> str:
-    return f"ε, {NORM_SYMBOLS[threat.norm]}" + ", in 1/255" * (threat.norm == "Linf")
+    return f"ε, {NORM_SYMBOLS[threat.norm]}" + (", in 1/255" if threat.norm == "Linf" else "")
 
 
 def _ticks(last: float) -> list[float]:

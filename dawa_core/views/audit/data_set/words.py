@@ -33,7 +33,7 @@ def threat_of(audit: Record) -> Threat:
 
 def distance_text(audit: Record, distance: float) -> str:
     """To three digits: the most fragile images break at far less than 0.01/255."""
-    return f"{distance * threat_of(audit).scale:.3g}" + "/255" * (audit["norm"] == "Linf")
+    return f"{distance * threat_of(audit).scale:.3g}" + ("/255" if audit["norm"] == "Linf" else "")
 
 
 def verdict_of(audit: Record) -> Sentence:
