@@ -16,6 +16,7 @@ from test_datasets import IMAGES, LABELS, NCHW, PETS, numbered_set, write_folder
 
 from dawa_core import DawaError, DawaWarning, load_dataset, read_image
 from dawa_core.data.imagenet import imagenet_indices, imagenet_names
+from dawa_core.data.labels import find_label
 from dawa_core.data.robustbench import robustbench_numbers
 
 pytestmark = pytest.mark.filterwarnings("error::dawa_core.DawaWarning")
@@ -42,6 +43,10 @@ def write_splits(folder, header, row, words, inside=("a", "b")):
         ("", "{path},{s},{name}", ("train", "valid")),
         ("path,label,is_valid", "{path},{name},{s}", ("False", "True")),
         ("path;label;is_training_img", "{path};{name};{s}", ("1", "0")),
+        ("path,label,is_train", "{path},{name},{s}", ("Y", "N")),
+        ("path,label,dataset", "{path},{name},{s}", ("train", "holdout")),
+        ("path,label,phase", "{path},{name},{s}", ("trainval", "test")),
+        ("path,label,source", "{path},{name},{s}", ("train_images", "test_images")),
         ("path,split", "{path},{s}", ("train", "test")),
     ],
 )
@@ -71,6 +76,38 @@ def test_splits_in_paths_and_in_arrays(tmp_path):
     assert_whole(f"{tmp_path}/b.npz@val")
     with pytest.raises(DawaError, match="has no train split"):
         load_dataset(f"{tmp_path}/b.npz@train")
+
+
+def test_a_table_of_training_images_says_so_and_a_licence_is_no_split(tmp_path):
+    row = "{path},{name},{s}"
+    with pytest.warns(DawaWarning, match="holds only training images"):
+        load_dataset(write_splits(tmp_path / "a", "file,label,split", row, ["train"] * 2))
+    licences = write_splits(tmp_path / "b", "file,label,usage", row, ["paid", "free"])
+    assert len(load_dataset(licences)) == 12
+
+
+def test_arrays_that_keep_their_splits_apart_are_not_taken_for_all(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=OTHER, y_train=LABELS, x_test=IMAGES, y_test=LABELS)
+    with pytest.raises(DawaError, match="keeps its splits apart"):
+        load_dataset(tmp_path / "a.npz@all")
+
+
+def test_labels_from_1_beside_their_names_can_be_shifted(tmp_path):
+    np.savez(tmp_path / "a.npz", images=IMAGES, labels=[1, 2, 3] * 2, classes=list("abc"))
+    with pytest.raises(DawaError, match="@minus1"):
+        load_dataset(tmp_path / "a.npz")
+    data = load_dataset(tmp_path / "a.npz@minus1", class_names=list("cba"))
+    assert data.labels.tolist() == [2, 1, 0] * 2
+
+
+@pytest.mark.parametrize(("labels", "indices"), [([1, 2, 3], [1, 2, 3]), ([1, 2, 5], [0, 1, 4])])
+def test_numbers_are_the_names_1_to_5_only_if_there_is_a_5(tmp_path, labels, indices):
+    np.savez(tmp_path / "a.npz", images=IMAGES[:3], labels=labels)
+    assert load_dataset(tmp_path / "a.npz", class_names=list("12345")).labels.tolist() == indices
+
+
+def test_imagenets_ids_match_its_names_with_one_more_at_the_end():
+    assert find_label("n01443537", [*imagenet_names(), "other"]) == 1
 
 
 def test_numbered_splits_are_asked_about(tmp_path):

@@ -76,6 +76,11 @@ def test_a_data_set_for_another_defense_is_kept_and_says_so_before_the_start(add
         ("If some are dummies, give --outputs.", "If some are dummies, set “Outputs”."),
         ("Give outputs=[0, None] or --outputs 0,reject.", "Set “Outputs” to 0,reject."),
         ("Take fewer images with --limit.", "Take fewer images with “Images, at most”."),
+        (
+            "Name one after the path, as in z.zip@2, or take them all with @all.",
+            "Upload only the rows to test on, without that column.",
+        ),
+        ("Take 1 from each, or end the data set's name in @minus1.", "Take 1 from each."),
         ("Run: dawa app --defense my--size.pt", "Run: dawa app --defense my--size.pt"),
     ],
 )

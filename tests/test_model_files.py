@@ -15,6 +15,7 @@ from toys import linear, random_images, small_convnet
 
 import dawa_core as dawa
 from dawa_core.backends.fingerprint import model_fingerprint
+from dawa_core.models.loading import save_defense
 from dawa_core.support.hashes import weight_hash
 
 SHAPE = (3, 8, 8)
@@ -264,3 +265,23 @@ def test_keras_on_torch(tmp_path):
     command = [sys.executable, "-c", KERAS_CHECK, tmp_path / "model.keras"]
     done = subprocess.run(command, env=os.environ | {"KERAS_BACKEND": "torch"}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
+
+
+def test_a_confirmed_onnx_model_finds_logits_that_come_second_again(tmp_path):
+    class WithFeatures(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = small_convnet(3)
+
+        def forward(self, images):
+            features = self.network[:-1](images)
+            return features, self.network[-1](features)
+
+    model, images, file = WithFeatures().eval(), torch.rand(2, 3, 8, 8), tmp_path / "two.onnx"
+    with warnings.catch_warnings(action="ignore"):
+        axes = {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+        torch.onnx.export(model, (images,), file, dynamo=False, **axes)
+    found = dawa.inspect_checkpoint(file, normalize="none", config={"label_names": list("abc")})
+    save_defense(file, found, tmp_path / "two.safetensors")
+    logits = dawa.load_defense(tmp_path / "two.safetensors").logits(images)
+    torch.testing.assert_close(logits, model(images)[1])

@@ -181,6 +181,9 @@ def test_a_file_on_any_such_set_gets_the_right_figure_or_a_question(files, net):
                 check_default_layout(defense, seen.images, seen.labels)
             except dawa.DawaError as error:
                 assert_no_invented_sink(str(error), net)
+                if "@minus1" in str(error) and "Confirm" not in str(error):
+                    data = Dataset("set", data.pixels, data.labels - 1, data.class_names[:-1])
+                    continue
                 words = shlex.split(str(error).partition("Confirm or correct:")[2])
                 if not words or {"names.txt", "LIST"} & set(words):
                     break

@@ -51,6 +51,8 @@ def attack_every_decision(audit: AuditState, progress: Progress) -> None:
         "Attacked them together, each with a weight that grows while it resists. That broke "
         f"{counted(before - int(audit.outcomes.robust.sum()), 'more image')}."
     )
+    if not before:
+        action = "Nothing more, since no image was left for an attack on them together."
     audit.outcomes.note(Finding("several-decisions", evidence, action))
 
 

@@ -12,7 +12,9 @@ from torch import Tensor
 from dawa_core.data.array_files import Array, open_arrays
 from dawa_core.data.labelled import Dataset, Listing, Reader, check_memory
 from dawa_core.data.labels import MAX_CLASSES, numbered_classes
+from dawa_core.data.matching import SHIFT_REMEDIES
 from dawa_core.data.splits import split_in, splits_in_column
+from dawa_core.data.tags import Tags
 from dawa_core.support.errors import DawaError
 
 _IMAGE_WORDS = ("images", "image", "imgs", "data", "x")
@@ -22,11 +24,14 @@ _SPLIT_WORDS = ("test", "val", "valid", "train")
 _TEST_SPLITS, _TRAINING_SPLITS = ("test", "", "val", "valid"), ("train", "")
 
 
-def list_arrays(path: Path, train: bool, named: str | None) -> Listing:
-    arrays = open_arrays(path)
+def list_arrays(path: Path, train: bool, tags: Tags) -> Listing:
+    arrays, named = open_arrays(path), tags.split
     if list(arrays) == ["arr_0"] and path.suffix.lower() == ".npy":
         return from_arrays(path.name, arrays["arr_0"], _labels_beside(path))
     classes = next((arrays[key][...] for key in ("classes", "class_names") if key in arrays), None)
+    apart = [word for word in _SPLIT_WORDS if _find(arrays, _IMAGE_WORDS, word) is not None]
+    if named == "all" and len(apart) > 1:
+        raise DawaError(f"{path.name} keeps its splits apart. Name one, as in @{apart[0]}.")
     wanted: tuple[str, ...] = _TRAINING_SPLITS if train else _TEST_SPLITS
     if named and split_in(named):
         wanted = (*(word for word in _SPLIT_WORDS if split_in(word) == split_in(named)), "")
@@ -35,11 +40,10 @@ def list_arrays(path: Path, train: bool, named: str | None) -> Listing:
     for split in wanted:
         images, labels = (_find(arrays, words, split) for words in (_IMAGE_WORDS, _LABEL_WORDS))
         if images is not None and labels is not None:
-            listing = from_arrays(path.name, images, labels[...], classes)
+            listing = from_arrays(path.name, images, labels[...], classes, tags.shift)
             count, word = len(listing.labels), split_in(split)
             return replace(listing, splits=[word] * count if word else _splits(arrays, labels))
-    others = (split for split in _SPLIT_WORDS if split not in wanted)
-    if held := next((s for s in others if _find(arrays, _IMAGE_WORDS, s) is not None), None):
+    if held := next((split for split in apart if split not in wanted), None):
         fault = f"has no {named} split" if named else f"holds only a {held} split"
         raise DawaError(f"{path.name} {fault}. To use its {held} split, give {path.name}@{held}.")
     if list(arrays) == ["arr_0", "arr_1"]:
@@ -82,7 +86,7 @@ def _labels_beside(path: Path) -> np.ndarray:
 
 
 def from_arrays(
-    name: str, images: Array, labels: np.ndarray, classes: np.ndarray | None = None
+    name: str, images: Array, labels: np.ndarray, classes: np.ndarray | None = None, shift: int = 0
 ) -> Listing:
     check_layout(name, images)
     if labels.ndim == 2 and labels.size == images.shape[0]:
@@ -100,11 +104,13 @@ def from_arrays(
             )
         return Dataset(name, pixels, rows, []).fitted(shape).pixels
 
-    return with_labels(name, labels, classes, read)
+    return with_labels(name, labels, classes, read, shift)
 
 
-def with_labels(name: str, labels: np.ndarray, classes: np.ndarray | None, read: Reader) -> Listing:
-    """From each image's index, name or one-hot row."""
+def with_labels(
+    name: str, labels: np.ndarray, classes: np.ndarray | None, read: Reader, shift: int
+) -> Listing:
+    """From each image's index, name or one-hot row. `shift` is what will be added to an index."""
     if labels.ndim == 1 and labels.dtype.kind in "SU":
         return Listing.by_names(name, _texts(labels), read)
     indices = as_indices(name, labels)
@@ -113,11 +119,14 @@ def with_labels(name: str, labels: np.ndarray, classes: np.ndarray | None, read:
     else:
         count = labels.shape[1] if labels.ndim == 2 else max(float(indices.max()), 0) + 1
         class_names = numbered_classes(int(min(count, MAX_CLASSES)))
-    if indices.min() < 0 or indices.max() >= len(class_names):
-        raise DawaError(
-            f"{name}: labels run from {indices.min()} to {indices.max()}, "
-            f"but must lie in 0..{len(class_names) - 1}."
+    low, high = indices.min(), indices.max()
+    if low < 0 or high + min(shift, 0) >= len(class_names):
+        fault = (
+            f"{name}: labels run from {low} to {high}, but must lie in 0..{len(class_names) - 1}."
         )
+        if low > 0 and high == len(class_names):
+            fault += f" If they count from 1, {SHIFT_REMEDIES[-1]}."
+        raise DawaError(fault)
     return Listing(name, torch.from_numpy(indices.astype(np.int64)), class_names, read)
 
 

@@ -74,6 +74,8 @@ def list_dataset(
         if source in ("cifar10", "cifar100"):
             return download_cifar(str(source), train)
         listing = _list_path(path, train, tags) if source else None
+    if listing is None and str(path) in ("cifar10", "cifar100"):
+        raise DawaError(f"{path} takes no tag. It is the whole test set, as RobustBench's is.")
     if listing is None:
         raise DawaError(f"No data set {str(source)!r}. Give cifar10, cifar100, gallery, {_KINDS}.")
     if tags.robustbench:
@@ -103,7 +105,7 @@ def _list_path(path: Path, train: bool, tags: Tags) -> Listing | None:
 
         return list_parquet(path.name, [path], tags)
     if suffix in ARRAY_SUFFIXES or zipfile.is_zipfile(path):
-        return list_arrays(path, train, tags.split)
+        return list_arrays(path, train, tags)
     if batch := list_batch(path):
         return batch
     raise DawaError(f"{path.name} is not a data set, or is cut off. Give {_KINDS}.")

@@ -224,14 +224,15 @@ def _unquoted(name: str) -> str:
 @lru_cache(maxsize=8)
 def _wordnet_indices(names: tuple[str, ...]) -> dict[str, int]:
     """The index of each WordNet id, if these are one of ImageNet's lists of classes."""
-    for start in (0, 1):  # Some models put "background" first.
-        known = imagenet_classes(len(names) - start)
+    # Some models put "background" first, or "other" last.
+    for start, extra in ((0, 0), (1, 1), (0, 1)):
+        known = imagenet_classes(len(names) - extra)
         # Every library words some of the names in its own way.
         alike = sum(
             _plain(name.partition(",")[0]) == _plain(own.partition(",")[0])
             for name, own in zip(names[start:], known.values(), strict=False)
         )
-        if alike > len(names) / 2 or (known and not start and is_numbered(names)):
+        if alike > len(names) / 2 or (known and not extra and is_numbered(names)):
             return {wordnet_id: index for index, wordnet_id in enumerate(known, start)}
     return {}
 

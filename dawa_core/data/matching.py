@@ -93,7 +93,8 @@ def _is_matched_by_name(listing: Listing, class_names: Sequence[str]) -> bool:
     # Classes that are named 1, 2, 3, or by numbers in ImageFolder's order, are named by label.
     from_one = numbered_classes(len(class_names), first=1)
     if list(class_names) in (from_one, sorted(from_one)):
-        return bool(listing.labels.all())
+        # Without the highest, they may as well be indices. The images then show a shift.
+        return int(listing.labels.max()) == len(class_names)
     return list(class_names) == string_ordered_classes(len(class_names))
 
 

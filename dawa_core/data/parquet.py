@@ -51,8 +51,8 @@ def list_parquet_folder(folder: Path, files: list[str], train: bool, tags: Tags)
     if len(versions) > 1 and not all(split_in(version.name) for version in versions):
         raise DawaError(f"{name} holds several sets. Give one, such as {folder / versions[0]}.")
     listing = list_parquet(name, [folder / file for file in files], tags)
-    if chosen:
-        listing = replace(listing, splits=[chosen] * len(listing.labels))
+    if chosen or (set(splits) == {"train"} and not listing.splits):
+        listing = replace(listing, splits=[chosen or "train"] * len(listing.labels))
     return replace(listing, notes=[*notes, *listing.notes])
 
 
@@ -87,6 +87,7 @@ def list_parquet(name: str, paths: list[Path], tags: Tags) -> Listing:
         _labels(name, _cells(paths, labels)),
         _class_names(schema, labels),
         ImageFiles(name, rows, image_file, tags),
+        tags.shift,
     )
     return replace(
         listing,

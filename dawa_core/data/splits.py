@@ -8,13 +8,15 @@ from dawa_core.data.labelled import Listing
 from dawa_core.support.errors import DawaError
 from dawa_core.support.text import counted
 
-_WORD = r"(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval)(?:set|data)?"
+_WORD = (
+    r"(train(?:ing|val)?|test(?:ing)?|h[eo]ld[ _-]?out|val(?:id(?:ation)?)?|dev|eval)(?:set|data)?"
+)
 _IN_A_NAME = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])", re.IGNORECASE)
 # FER2013 has PublicTest and PrivateTest.
 _A_CELL = re.compile(rf"(?:public|private)?[ _-]?{_WORD}(?:[ _-]?(?:set|data|[0-9]+))?")
-_TITLE = re.compile(r".*(split|partition|fold|usage)|set|subset")
+_TITLE = re.compile(r".*(split|partition|fold)|set|subset")
 _FLAG_TITLE = re.compile(rf"(?:is)?{_WORD}(?:img|image)?")
-_YES, _NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no"}
+_YES, _NO = {"1", "1.0", "true", "t", "yes", "y"}, {"0", "0.0", "false", "f", "no", "n"}
 
 
 def split_in(name: str) -> str | None:
@@ -35,7 +37,7 @@ def splits_in_column(title: str, cells: Sequence[str]) -> list[str] | None:
     # "train" alone may be a class.
     is_evident = len(kinds) > 1 or (len(known) == len(values) and kinds != {"train"})
     if not is_evident and not _TITLE.fullmatch(title):
-        return None
+        return splits_in_folders(cells)  # Such as train_images and test_images.
     return [known.get(cell.lower()) or cell.lower() or "none" for cell in cells]
 
 
@@ -56,7 +58,10 @@ def splits_in_folders(folders: Sequence[str]) -> list[str] | None:
 
 def one_split(listing: Listing, name: str, train: bool, named: str | None) -> Listing:
     """The split that is named; else the one for training, or else the one for testing."""
-    if named == "all" or (named is None and len(set(listing.splits or ())) < 2):
+    held = set(listing.splits or ())
+    if named is None and held == {"train"} and not train:
+        return replace(listing, notes=[*listing.notes, f"{name} holds only training images."])
+    if named == "all" or (named is None and len(held) < 2):
         return listing
     if listing.splits is None:
         raise DawaError(f"{name} marks no images as splits. Leave out @{named}.")
@@ -89,4 +94,5 @@ def choose_split(name: str, splits: Sequence[str], train: bool, named: str | Non
 
 
 def _usual_word(word: str) -> str:
-    return next((usual for usual in ("train", "test") if word.lower().startswith(usual)), "val")
+    starts = {"train": "train", "test": "test", "hold": "test", "held": "test"}
+    return next((usual for start, usual in starts.items() if word.lower().startswith(start)), "val")

@@ -64,5 +64,6 @@ def start(settings: RunSettings) -> PageRun:
 
 def stop_shared_runs() -> None:
     """Other people's work must not outlive the server. They can resume it on the next one."""
-    for run in _everybodys_runs() if is_shared() else ():
-        run.kill()
+    for folder in filter(keeping.expires, keeping.root().glob("*/")):
+        for run in PageRun.all_in(folder / "runs"):
+            run.kill()

@@ -59,6 +59,9 @@ def open_confirmed(path: Path, header: str, device: torch.device) -> Checkpoint:
         if version < 3 and variant["crop"] == "none":
             variant["crop"] = MIDDLE  # What the word meant then.
         settings, stated = Overrides(**variant), Stated()
+        stated.class_names = [str(class_name) for class_name in fields["class_names"]]
+        if (outputs := fields.get("outputs")) is not None:
+            stated.layout = Layout.of(outputs)
         if ONNX_KEY in weights:
             architecture = confirmed_onnx(weights, name, settings, stated, device)
         else:
@@ -67,9 +70,6 @@ def open_confirmed(path: Path, header: str, device: torch.device) -> Checkpoint:
         stated.variant = settings.variant(architecture.channels)
         if settings.architecture is not None:
             stated.variant["architecture"] = architecture.name
-        stated.class_names = [str(class_name) for class_name in fields["class_names"]]
-        if (outputs := fields.get("outputs")) is not None:
-            stated.layout = Layout.of(outputs)
         stated.sources = dict.fromkeys([*stated.variant, "classes"], "The file")
         checkpoint = Checkpoint(name, weights, architecture, stated, device, is_confirmed=True)
         checkpoint.shape(stated.variant)

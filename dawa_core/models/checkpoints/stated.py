@@ -97,9 +97,19 @@ class Stated:
             if isinstance(error, DawaError):
                 problem += f" {str(error).partition('. ')[0].rstrip('.')}."
             if statement.is_config:
-                raise DawaError(f"{problem} {_REMEDY}") from error
+                instead = "" if keys == ["num_classes"] else f" Or give {flag(setting)}."
+                raise DawaError(f"{problem} {_REMEDY}{instead}") from error
             # A training script may mean anything by these names.
             self.notes.append(f"{problem} If it matters, give {flag(setting)}.")
+
+
+def stated_class_count(statements: list[Statement]) -> int | None:
+    """Ahead of the rest, since it tells which of a model's outputs are its logits."""
+    keys, read = _READERS["classes"]
+    for statement in statements:
+        with suppress(*_UNUSABLE):  # `Stated.add` reports it.
+            return len(read(statement, statement.first(*keys)))
+    return None
 
 
 def read_config(config: Config) -> Statement:
@@ -174,7 +184,7 @@ def _size(_: Statement, size: Any) -> Any:
 def _crop(statement: Statement, _: Any) -> str:
     mode = statement.first("crop_mode") or "center"
     if mode not in ("center", "squash"):
-        raise DawaError(f"The mode {str(mode)[:20]!r} cannot be copied here, so give --crop.")
+        raise DawaError(f"The mode {str(mode)[:20]!r} cannot be copied here.")
     share = statement.first("test_crop_pct", "crop_pct") or _TIMM_CROP
     return crop_text(share, statement.first("interpolation") or "bilinear", mode == "squash")
 

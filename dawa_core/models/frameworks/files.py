@@ -18,7 +18,13 @@ from dawa_core.models.checkpoints.options import (
     parse_shape,
     size_text,
 )
-from dawa_core.models.checkpoints.stated import Config, Stated, read_config, stated_size
+from dawa_core.models.checkpoints.stated import (
+    Config,
+    Stated,
+    read_config,
+    stated_class_count,
+    stated_size,
+)
 from dawa_core.models.checkpoints.weights import Weights
 from dawa_core.models.frameworks.code_files import read_program
 from dawa_core.models.frameworks.onnx_files import read_onnx
@@ -52,16 +58,17 @@ def open_model_file(
         )
     if path.stat().st_size > MAX_FILE_BYTES:
         raise DawaError(f"{path.name} is over the limit of 2 GiB. Give package.module:function.")
-    content = bytearray()
+    statements = [] if config is None else [read_config(config)]
+    count = len(parse_classes(given.classes)) if given.classes else stated_class_count(statements)
+    content, widths = bytearray(), fitting_widths(count, given.layout)
     if kind is Format.ONNX:
         content += path.read_bytes()
         program = read_onnx(
-            bytes(content), path.name, _widths(given), device, path.parent if is_trusted else None
+            bytes(content), path.name, widths, device, path.parent if is_trusted else None
         )
     else:
-        program = read_program(path, kind, _widths(given), device)
+        program = read_program(path, kind, widths, device)
     name = path.resolve().parent.name if kind is Format.SAVED_MODEL else path.name
-    statements = [] if config is None else [read_config(config)]
     stated = Stated()
     size = given.size or stated_size(statements)
     architecture = _architecture(program, name, size, stated, device)
@@ -74,13 +81,9 @@ def open_model_file(
 def confirmed_onnx(
     weights: Weights, name: str, settings: Overrides, stated: Stated, device: torch.device
 ) -> Architecture:
-    program = read_onnx(weights[ONNX_KEY].numpy().tobytes(), name, _widths(settings), device)
+    widths = fitting_widths(len(stated.class_names or ()), stated.layout)
+    program = read_onnx(weights[ONNX_KEY].numpy().tobytes(), name, widths, device)
     return _architecture(program, name, settings.size, stated, device)
-
-
-def _widths(given: Overrides) -> tuple[int, ...]:
-    count = None if given.classes is None else len(parse_classes(given.classes))
-    return fitting_widths(count, given.layout)
 
 
 def _architecture(

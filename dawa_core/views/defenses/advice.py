@@ -15,6 +15,15 @@ _REWORDINGS = [
     (rf"Give (?={_SETTING.pattern})", "Set "),
     (rf"give (?={_SETTING.pattern})", "set "),
     (r", or --limit \d+ if only the first were attacked", ""),
+    (
+        r"Name one after the path, .*? with @all\.",
+        "Upload only the rows to test on, without that column.",
+    ),
+    (
+        r"To (?:take another, or all, end|use its \w+ split, give) .*?@\w+\.$",
+        "To use other images, upload them alone.",
+    ),
+    (r", or end the data set's name in @\w+", ""),
     (r"--limit\b", "“Images, at most”"),
     (
         r"start the command or the dashboard with --defense",
