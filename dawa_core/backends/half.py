@@ -19,6 +19,8 @@ _PULL = 64
 class Twin(nn.Module):
     """A frozen copy in eval mode, with those batch norms folded in."""
 
+    dtype = torch.float32
+
     def __init__(
         self,
         network: nn.Module,
@@ -29,6 +31,9 @@ class Twin(nn.Module):
         self.pairs, self.training = list(pairs), False
         self.module = fuse_pairs(frozen_copy(network), self.pairs).requires_grad_(False)
         self.module.to(memory_format=memory_format)
+        for layer in self.module.modules():
+            if type(layer) in (nn.Conv2d, nn.Linear):  # Autocast would convert them at every call.
+                layer.to(self.dtype)
 
     @torch.no_grad()
     def refresh(self, network: nn.Module) -> None:
@@ -46,16 +51,7 @@ class Twin(nn.Module):
 class HalfTwin(Twin):
     """It takes and gives float32."""
 
-    def __init__(
-        self,
-        network: nn.Module,
-        pairs: Sequence[LayerPair] = (),
-        memory_format: torch.memory_format = torch.channels_last,
-    ) -> None:
-        super().__init__(network, pairs, memory_format)
-        for layer in self.module.modules():
-            if type(layer) in (nn.Conv2d, nn.Linear):  # Autocast would convert them at every call.
-                layer.half()
+    dtype = torch.float16
 
     def forward(self, images: Tensor) -> Tensor:
         entering = images.clone()  # The hook must go on a tensor of our own.
