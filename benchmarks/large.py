@@ -27,6 +27,14 @@ from browsing import chromium, new_visitor, server
 
 REF, STEPS = DefenseRef(LARGE, LARGE), 20
 POINTS = "document.querySelector('[data-part=plot]')?.data?.[1].y.length === {}"
+# Timed in the page, since Playwright's own click takes several frames.
+TIMED_STEP = """async () => {
+    const points = () => document.querySelector("[data-part=plot]").data[1].y.length;
+    const before = points(), started = performance.now();
+    document.querySelector("[data-action=step]").click();
+    while (points() === before) await new Promise(requestAnimationFrame);
+    return performance.now() - started;
+}"""
 
 
 def cpu_and_wall(work) -> tuple[float, float]:
@@ -53,14 +61,7 @@ def clicked_steps(page, link: str) -> list[float]:
     page.wait_for_function(POINTS.format(31))
     page.locator(".strip button").nth(2).click()  # A newly picked image opens at its start.
     page.wait_for_function(POINTS.format(1))
-    step = page.get_by_role("button", name="Step", exact=True)
-    step.hover()
-
-    def click(number: int) -> None:
-        step.click()
-        page.wait_for_function(POINTS.format(number + 2))
-
-    return [timed(partial(click, number))[1] for number in range(STEPS)]
+    return [page.evaluate(TIMED_STEP) / 1000 for _ in range(STEPS)]
 
 
 def clicked_verdict(page, link: str, place: int) -> float:
