@@ -11,7 +11,7 @@ from dawa_core.backends.batchnorm import LayerPair
 from dawa_core.backends.half import HalfTwin, Twin
 from dawa_core.core.layout import Layout
 from dawa_core.support.devices import has_fast_bfloat16
-from dawa_core.support.graphs import Graph, graphs_are_on, record
+from dawa_core.support.graphs import RecordedWork, graphs_are_on, record
 from dawa_core.training.batches import Draws, start_noise
 from dawa_core.training.objectives import MART_START_SPREAD, Method
 from dawa_core.training.recipes import TRAINING_EPS, Phase, Recipe
@@ -46,7 +46,7 @@ class TrainingStep:
         self.uses_bfloat16 = recipe.half_precision and has_fast_bfloat16(self.device)
         self.attacks_in_float16 = recipe.half_precision and self.device.type != "cpu"
         self.twin = (HalfTwin if self.attacks_in_float16 else Twin)(network, pairs)
-        self._graphs: dict[tuple[Phase, int], tuple[Batch, Graph[Tensor] | None]] = {}
+        self._graphs: dict[tuple[Phase, int], tuple[Batch, RecordedWork[Tensor] | None]] = {}
 
     @property
     def precision(self) -> str:
