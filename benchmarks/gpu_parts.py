@@ -10,7 +10,8 @@ from pathlib import Path
 import pyautoattack
 import torch
 import torch.nn.functional as F
-from shared import test_images, test_set, timed
+from picking import official
+from shared import timed
 
 import dawa_core as dawa
 from dawa_core.bench.graph_trial import difference_made_by_graphs
@@ -47,8 +48,9 @@ def gallery_of(arguments):
 def images_for(arguments, count: int):
     """Test images if --data has them, and otherwise the gallery's, each shifted in many ways."""
     count = 4 if arguments.small else min(count, arguments.images)
-    if Path(test_set(arguments, DEFAULT)).exists():
-        return [part[:count] for part in test_images(arguments, DEFAULT)]
+    if arguments.data and Path(arguments.data, "cifar10-test.npz").exists():
+        data = official("cifar10", arguments.data, limit=count)
+        return data.images().contiguous(), data.labels
     tell(arguments, "images", note="With no test set in --data, these are copies of the gallery's.")
     gallery, generator = load_gallery("cifar10"), torch.Generator().manual_seed(0)
     rows = torch.arange(count) % len(gallery)

@@ -49,6 +49,13 @@ def test_the_gpu_benchmark_outlives_a_part_and_finds_two_processes_equal_to_one(
     assert results["two processes"]["passed"]
 
 
+def test_the_gpu_benchmark_needs_no_data(tmp_path):
+    command = [sys.executable, ROOT / "benchmarks" / "gpu.py", "--small", "--only=audit"]
+    command += ["--defense=cifar10/undefended", "--out", tmp_path / "gpu.jsonl"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | stand_in_environment(), check=True)
+    assert "copies of the gallery" in (tmp_path / "gpu.jsonl").read_text()
+
+
 @pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="there is no chromium")
 def test_the_attack_and_audit_pages_give_the_cpus_verdicts(
     browser, undefended, gallery, monkeypatch

@@ -1,10 +1,12 @@
 """Votes, detectors, memory and batches, around linear networks whose right answers are known."""
 
 import copy
+import itertools
 import json
 import statistics
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +18,7 @@ from dawa_core.attacks.job import Job
 from dawa_core.attacks.results import no_progress
 from dawa_core.audit import doubting, whole_batches
 from dawa_core.audit.run import make_audit
+from dawa_core.core.memory import Forgetful
 from dawa_core.core.threat import Threat
 from dawa_core.views.audit.conditions import conditions_panel, follow_the_conditions
 from dawa_core.views.subjects import DefenseRef, gallery_samples, stacked
@@ -288,3 +291,56 @@ def test_a_rejecting_model_that_reverses_its_gradient_fails_them():
 
     report = audit(sealed, outputs=REJECTING)
     assert (report.finding("misleading-gradient").is_bound, report.robust.tolist()) == (True, HOLDS)
+
+
+class CosineHead(nn.Linear):
+    def forward(self, images):
+        self.weight.data = F.normalize(self.weight.data, dim=1)
+        return F.linear(images.flatten(1), self.weight)
+
+
+def quantized_mlp(seed):
+    mlp = nn.Sequential(nn.Flatten(), nn.Linear(108, 64), nn.ReLU(), nn.Linear(64, 10))
+    return torch.ao.quantization.quantize_dynamic(mlp, {nn.Linear})
+
+
+def with_its_own_generator(seed):
+    generator, calls, networks = (
+        np.random.default_rng(seed),
+        [],
+        [linear(10, SHAPE, n) for n in (0, 1)],
+    )
+
+    def model(images):
+        calls.append(len(images))
+        return networks[generator.integers(2)](images)
+
+    return model
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make", [lambda _: CosineHead(108, 10), quantized_mlp, with_its_own_generator]
+)
+def test_an_ordinary_model_neither_remembers_nor_depends_on_its_batch(make):
+    for seed in range(16):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            call = dawa.Defense(make(seed), 10).call(IMAGES)
+        assert not (call.depends_on_batch or isinstance(call.module, Forgetful)), seed
+
+
+def test_a_models_own_log_loses_nothing():
+    log, numbers = [], itertools.count()
+
+    def model(images):
+        log.append(next(numbers))
+        return NETWORK(images)
+
+    assert "stateful" not in codes(audit(model))
+    assert log == list(range(next(numbers)))
+
+
+def test_a_model_with_no_weights_yet_is_refused():
+    with pytest.raises(dawa.DawaError, match="lazy layers"):
+        audit(nn.Sequential(nn.Flatten(), nn.LazyLinear(2)))

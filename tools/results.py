@@ -129,7 +129,7 @@ def c_sweep() -> list[list[str]]:
 
 
 def rejection() -> list[list[str]]:
-    attacks = {"pgd": "PGD", "dawa": "DAWA", "audit": "Audit"}
+    attacks = {"pgd": "PGD", "autoattack": "AA", "dawa": "DAWA", "audit": "Audit"}
     rows = [["Defense", "Rejected when clean", "Clean", *attacks.values()]]
     for name in (REJECTING, "cifar10/pgd-at"):
         rate = percent(measured(name).clean_rejection_rate)

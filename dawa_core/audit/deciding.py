@@ -86,7 +86,8 @@ def is_unexplained(audit: AuditState) -> Tensor:
 def say_what_holds_the_survivors(audit: AuditState, progress: Progress) -> None:
     outcomes, unseen = audit.outcomes, is_unexplained(audit)
     gradient_failed = outcomes.black_box_bound
-    if unseen.sum() > _BORDERLINE * len(outcomes) and not gradient_failed:
+    borderline = max(1, _BORDERLINE * len(outcomes)) if len(outcomes) > 1 else 0
+    if unseen.sum() > borderline and not gradient_failed:
         traces = unexplained(audit).items()
         said = (f"On {counted(int(where.sum()), 'image')}, {how}." for how, where in traces)
         action = (

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from dawa_core.core.calling import SafeCall, device_of, named_by, needs_float32_copy
 from dawa_core.core.conforming import conformed
-from dawa_core.core.memory import Forgetful, Snapshot, remembers
+from dawa_core.core.memory import REPEATS, Forgetful, Snapshot, remembers
 from dawa_core.support.errors import ModelError
 from dawa_core.support.hashes import seeded_generator
 
 # As a share of the logits' spread. A scale that dynamic quantization shares does less.
-_BATCH_EFFECT = 0.03
+_BATCH_EFFECT = 0.15
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,10 @@ class Habits:
 def find_habits(
     module: nn.Module, images: Tensor, widths: Collection[int], reset: Callable[[], object] | None
 ) -> Habits:
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise ModelError(
+            "The model has lazy layers with no weights yet. Load them, or call it once."
+        )
     as_found, learns = Snapshot(module), False
     try:
         network, call = conformed(Forgetful(module, reset) if reset else module, images, widths)
@@ -50,14 +54,20 @@ def find_habits(
         as_found.restore()
         network, call = conformed(Forgetful(module, learns=learns), images, widths)
 
-    # One image beside a bright companion and beside a dark one, with the same draws.
+    depends, width = _beside_two_companions(call, images)
+    return Habits(network, replace(call, depends_on_batch=depends), named_by(module), width)
+
+
+def _beside_two_companions(call: SafeCall, images: Tensor) -> tuple[bool, int]:
+    """Whether an image's logits differ beside a bright one and a dark one, and their number."""
     noise = torch.rand(2, *images.shape[1:], generator=seeded_generator("habits"), device="cpu")
     image, companion = noise.to(images.device)
-    bright, dark = (
-        call.seeded("habits")(torch.stack([image, other]))[0].nan_to_num(0, 0, 0)
-        for other in (1 - companion / 4, companion / 4)
-    )
-    if (bright - dark).abs().max() > _BATCH_EFFECT * bright.std():
-        again = call.seeded("habits")(torch.stack([image, companion / 4]))[0].nan_to_num(0, 0, 0)
-        call = replace(call, depends_on_batch=again.equal(dark))
-    return Habits(network, call, named_by(module), len(bright))
+    pairs = [torch.stack([image, other]) for other in (1 - companion / 4, companion / 4)]
+
+    def answers() -> Tensor:
+        return torch.stack([call.seeded("habits")(pair) for pair in pairs]).nan_to_num(0, 0, 0)
+
+    first = answers()
+    differ = (first[0, 0] - first[1, 0]).abs().max() > _BATCH_EFFECT * first.std(2).max()
+    # One with a generator of its own differs from itself, and is only randomized.
+    return bool(differ) and all(answers().equal(first) for _ in range(REPEATS)), first.shape[2]

@@ -17,8 +17,11 @@ from dawa_core.core.calling import Forward, FunctionModule, SafeCall
 from dawa_core.core.reach import PLAIN, parts_of
 from dawa_core.support.hashes import seeded_generator
 
-_LARGEST_COPY = 2**28
-_NEAR_QUERIES, _NEAR = 12, 2 / 255
+REPEATS = 8
+"""That many equal answers show that a model draws from no generator of its own."""
+# More than this is data that the model holds, and not what it has learned.
+_LARGEST_COPY, _MOST_BYTES, _MOST_PARTS = 2**28, 2**30, 4096
+_NEAR_QUERIES, _NEAR = 12, 1e-4
 
 
 class Snapshot:
@@ -27,15 +30,18 @@ class Snapshot:
     def __init__(self, module: Forward) -> None:
         self._saved: list[tuple[Any, Any]] = []
         waiting: list[Any] = [module]
-        seen = {}
+        seen, room = {}, _MOST_BYTES
         while waiting:
             if isinstance(value := waiting.pop(), PLAIN) or id(value) in seen:
                 continue
             seen[id(value)] = value
             with suppress(Exception):  # Anybody's object may refuse to be read, in any way.
-                if (saved := _copy_of(value)) is not None:
+                size = value.nbytes if isinstance(value, Tensor | np.ndarray) else 0
+                if size <= min(room, _LARGEST_COPY) and (saved := _copy_of(value)) is not None:
                     self._saved.append((value, saved))
-                waiting += parts_of(value)
+                    room -= size
+                if len(parts := parts_of(value)) <= _MOST_PARTS:
+                    waiting += parts
 
     @property
     def weights(self) -> list[nn.Parameter]:
@@ -43,6 +49,11 @@ class Snapshot:
 
     def changed(self) -> list[Any]:
         return [value for value, saved in self._saved if not _is_as_saved(value, saved)]
+
+    def has_learned(self) -> bool:
+        """Whether a weight has changed by more than rounding, as normalising it again does."""
+        weights = ((now, then) for now, then in self._saved if isinstance(now, nn.Parameter))
+        return not all(now.allclose(then, 1e-5, 1e-7, equal_nan=True) for now, then in weights)
 
     def restore(self) -> None:
         for value, saved in self._saved:
@@ -62,11 +73,9 @@ class Snapshot:
 def _copy_of(value: Any) -> Any:
     if isinstance(value, Tensor):
         is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
-        fits = is_plain and not value.is_meta and value.nbytes <= _LARGEST_COPY
-        return value.detach().clone() if fits else None
+        return value.detach().clone() if is_plain and not value.is_meta else None
     if isinstance(value, np.ndarray):
-        fits = value.flags.writeable and value.dtype != object and value.nbytes <= _LARGEST_COPY
-        return value.copy() if fits else None
+        return value.copy() if value.flags.writeable and value.dtype != object else None
     if isinstance(value, CellType):
         return parts_of(value) or None
     if isinstance(value, dict):
@@ -125,23 +134,26 @@ class Forgetful(FunctionModule):
 def remembers(module: nn.Module, call: SafeCall, image: Tensor) -> bool:
     """Whether queries change its weights, or its answer to a later one. If so, they are undone."""
     noise = torch.rand(_NEAR_QUERIES + 1, *image.shape[1:], generator=seeded_generator("memory"))
-    last, *earlier = (image + _NEAR * (2 * noise.to(image) - 1)).clamp(0, 1).split(1)
+    queries = (image + _NEAR * (2 * noise.to(image) - 1)).clamp(0, 1).split(1)
 
-    def after(queries: list[Tensor]) -> Tensor:
-        ask: Forward = call.seeded("memory")
-        for query in queries:
-            ask(query)
-        return call.seeded("memory")(last).nan_to_num()
+    def answers(*images: Tensor) -> Tensor:
+        return torch.cat([call.seeded("memory")(each) for each in images]).nan_to_num()
 
+    # Most only count their calls, and nothing of theirs is to be put back.
     snapshot = Snapshot(module)
-    first = after([])
-    snapshot.restore()
-    again = after([])
-    snapshot.restore()
-    later = after(earlier)
-    learns = any(isinstance(each, nn.Parameter) for each in snapshot.changed())
-    # One with a generator of its own differs from itself, and is only randomized.
-    if learns or (first.equal(again) and not torch.allclose(first, later, rtol=1e-4, atol=1e-6)):
+    first, *_, near, again = answers(*queries, queries[0])
+    learns, is_near = snapshot.has_learned(), (near - first).abs().max() <= first.std() / 10
+    if not learns and is_near and torch.allclose(first, again, rtol=1e-4, atol=1e-6):
+        return False
+
+    def starts_alike() -> bool:
         snapshot.restore()
-        return True
-    return False
+        return answers(queries[0])[0].equal(first)
+
+    # One with a generator of its own differs from itself, and is only randomized.
+    if not learns and not all(starts_alike() for _ in range(REPEATS)):
+        return False
+    snapshot.restore()
+    alone = answers(queries[-1])[0]  # A model with steps in it may differ that near, too.
+    snapshot.restore()
+    return learns or not (alone.allclose(near, 1e-4, 1e-6) and first.allclose(again, 1e-4, 1e-6))
