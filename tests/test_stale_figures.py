@@ -25,9 +25,9 @@ def test_a_run_with_another_detector_is_another_run():
     def plan(*detector):
         return Plan([PlannedDefense.of("toy", dawa.add_detector(plain, *detector), data)], [])
 
-    assert plan(doubt, 0.7).difference(plan(doubt, 0.7)) is None
-    assert plan(doubt, 0.7).difference(plan(doubt, 0.701)) == "weights"
-    assert plan(doubt, 0.7).difference(plan(brightness, 0.7)) == "weights"
+    assert plan(doubt, 0.7).other_model(plan(doubt, 0.7)) is None
+    assert plan(doubt, 0.7).other_model(plan(doubt, 0.701)) == "weights"
+    assert plan(doubt, 0.7).other_model(plan(brightness, 0.7)) == "weights"
 
 
 @pytest.mark.parametrize("call", [partial(dawa.run_attack, attack="audit"), dawa.find_smallest_eps])
