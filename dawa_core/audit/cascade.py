@@ -140,8 +140,9 @@ class Cascade:
     def candidates(self) -> Candidates:
         """What was found, with what the later stages need to know of each survivor."""
         found, pairs = self.found, self.closest_pairs()
-        # A target that leads from the start, as before a model adds a bias, shows no progress.
-        drop = ((self.clean_gap - self.gap) / self.clean_gap).where(self.clean_gap > 0, 0)
+        drop = (self.clean_gap - self.gap) / self.clean_gap.clamp(min=1e-30)
+        # A target may lead from the start, as before a model adds a bias. That measures nothing.
+        drop = drop.masked_fill(self.clean_gap < 0, torch.nan)
         for name, of_pairs in {"closeness": self.closeness, "gain": self.gain}.items():
             found.details[name] = torch.zeros_like(found.margin)
             found.details[name][self.image[pairs]] = of_pairs[pairs]
