@@ -11,7 +11,7 @@ from PIL import Image
 from toys import ROOT
 
 from dawa_core import cli
-from dawa_core.models.bundled import BUNDLED
+from dawa_core.models.bundled import BUNDLED, bundled_path
 
 SHIP = ROOT / "assets" / "gallery" / "cifar10" / "01_8.png"
 UNDEFENDED = "--defense=cifar10/undefended"
@@ -80,6 +80,28 @@ def test_verify_exits_with_1_only_when_an_image_is_over_budget(dawa, gallery, tm
     assert (status, record["over_budget"], record["in_budget"].index(False)) == (1, 1, 2)
     assert record["excess"][2] == pytest.approx(12 / 255, abs=1e-6)
     assert "over by 12/255" in dawa(*arguments, tmp_path / "drifted.npy")[1]
+
+
+def test_verify_gives_a_pair_with_nan_no_verdict_in_json_either(dawa, gallery, tmp_path):
+    attacked = gallery[0][:2].clone()
+    attacked[1] = torch.nan
+    np.save(tmp_path / "spoilt.npy", attacked.numpy())
+    np.savez(tmp_path / "set.npz", images=gallery[0][:2].numpy(), labels=[0, 8])  # 0 is wrong.
+    arguments = "--data", tmp_path / "set.npz", "--adversarial", tmp_path / "spoilt.npy"
+    status, printed, _ = dawa("verify", UNDEFENDED, *arguments, "--json")
+    record = json.loads(printed)
+    assert (status, record["clean_accuracy"], record["robust"]) == (1, 0.5, [False, None])
+    assert record["claimed_accuracy"] == record["robust_accuracy"] == 0
+
+
+def test_export_gives_each_defense_the_options_that_it_takes(dawa, monkeypatch, tmp_path):
+    recorded = []
+    monkeypatch.setenv("DAWA_DEVICE", "cpu")  # The command sets it, and this puts it back.
+    monkeypatch.setattr("dawa_core.export.site.site_files", lambda each, _: recorded.extend(each))
+    monkeypatch.setattr("dawa_core.export.saving.write_site", lambda *_: 0)
+    own = "--defense", bundled_path("cifar10/pgd-at"), "--size=16"
+    assert dawa("export", *own, UNDEFENDED, "--limit=1", "--out", tmp_path)[0] == 0
+    assert [course.defense.shape for course in recorded] == [(3, 16, 16), (3, 32, 32)]
 
 
 def test_bench_sweeps_over_several_defenses(dawa, tmp_path):

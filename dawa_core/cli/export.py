@@ -18,10 +18,13 @@ _MOST_IMAGES = 200
 
 @common.with_model_options
 def export(
-    out: Annotated[Path, Option(help="The folder for index.html and its recordings.")],
+    out: Annotated[Path, Option(help="The site's folder. Only an earlier export is replaced.")],
     sources: Annotated[
         list[str] | None,
-        Option("--defense", help="A bundled name, a checkpoint, or package.module:function."),
+        Option(
+            "--defense",
+            help="A bundled name, a checkpoint, or package.module:function. Repeat it for several.",
+        ),
     ] = None,
     data: common.Data = "gallery",
     limit: Annotated[
@@ -42,8 +45,9 @@ def export(
 
     threat, folder, courses = Threat.of(eps), out.expanduser(), []
     os.environ[DEVICE_VARIABLE] = str(choose_device(device))
-    for source in sources or [DEFAULT]:
-        defense, overrides = common.open_and_tell(source, device, data, given)
+    sources = sources or [DEFAULT]
+    opened = common.open_all(sources, device, data, given)
+    for source, (defense, overrides) in zip(sources, opened, strict=True):
         ref = DefenseRef(defense.name, source, (*overrides.items(),))
         courses.append(Course(ref, _samples(ref, data, limit), threat, seed))
     with common.progress_bar() as progress:

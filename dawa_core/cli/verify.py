@@ -1,14 +1,16 @@
 """dawa verify"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from dawa_core.cli import common
 from dawa_core.core import referee
+from dawa_core.core.tensors import mean_of
 from dawa_core.core.threat import Threat
+from dawa_core.core.verdict import Verdict
 from dawa_core.data.pairs import load_pairs
-from dawa_core.views.budget.words import check_rows, check_verdict
+from dawa_core.views.budget.words import check_rows, check_verdict, has_no_verdict
 
 
 @common.with_model_options
@@ -44,7 +46,7 @@ def verify(
     verdict = referee.verify(defense, images, labels, attacked, threat.eps, threat.norm, seed)
     over_budget = int((~verdict.in_budget).sum())
     if as_json:
-        per_image = ("linf", "distance", "in_budget", "claimed", "broken", "robust")
+        per_image = ("linf", "distance", "in_budget")
         excess = (verdict.distance - threat.eps).clamp(min=0) * ~verdict.in_budget
         common.print_json(
             {
@@ -54,8 +56,7 @@ def verify(
                 "images": len(originals),
                 "over_budget": over_budget,
                 "clean_accuracy": verdict.clean_accuracy.double().mean().item(),
-                "claimed_accuracy": verdict.claimed_accuracy,
-                "robust_accuracy": verdict.robust_accuracy,
+                **_outcomes(verdict),
                 **{name: getattr(verdict, name).tolist() for name in per_image},
                 "excess": excess.tolist(),
             }
@@ -64,3 +65,16 @@ def verify(
         common.print_table(check_rows(verdict, labels, defense.class_names, threat), 2)
         print(check_verdict(verdict, threat).plain)
     raise Exit(1 if over_budget else 0)
+
+
+def _outcomes(verdict: Verdict) -> dict[str, Any]:
+    """As in the table, a pair with NaN or infinity has none, and counts in neither accuracy."""
+    judged = ~has_no_verdict(verdict)
+    outcomes: dict[str, Any] = {
+        "claimed_accuracy": mean_of(~verdict.claimed[judged]),
+        "robust_accuracy": mean_of(verdict.accuracy[judged]),
+    }
+    for name in ("claimed", "broken", "robust"):
+        column = zip(getattr(verdict, name).tolist(), judged.tolist(), strict=True)
+        outcomes[name] = [value if is_judged else None for value, is_judged in column]
+    return outcomes

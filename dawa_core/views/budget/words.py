@@ -13,14 +13,14 @@ from dawa_core.views.budget.study import Demonstration
 from dawa_core.views.sentence import Sentence, price_of_rejection
 
 
-def _has_no_verdict(verdict: Verdict) -> Tensor:
+def has_no_verdict(verdict: Verdict) -> Tensor:
     """An image with NaN or infinity is no image, and such an output is no answer."""
     return ~verdict.distance.isfinite() | verdict.non_finite
 
 
 def check_verdict(verdict: Verdict, threat: Threat) -> Sentence:
     total, is_finite = counted(len(verdict.distance), "image"), verdict.distance.isfinite()
-    far, judged = is_finite & (verdict.distance > threat.limit), ~_has_no_verdict(verdict)
+    far, judged = is_finite & (verdict.distance > threat.limit), ~has_no_verdict(verdict)
     claimed, refereed = mean_of(~verdict.claimed[judged]), mean_of(verdict.accuracy[judged])
     detail = f"Claimed accuracy {claimed:.1%}, refereed {refereed:.1%}."
     if not judged.any():
@@ -54,7 +54,7 @@ def check_rows(
 ) -> list[list[str]]:
     rows = [["Image", "Label", NORM_SYMBOLS[threat.norm], "Budget", "Claimed", "Refereed"]]
     columns = labels, verdict.distance, verdict.in_budget, verdict.claimed, verdict.robust
-    no_verdict = _has_no_verdict(verdict)
+    no_verdict = has_no_verdict(verdict)
     for number, values in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
         label, distance, in_budget, claimed, robust = values
         budget = "within" if in_budget else "not in [0, 1]"
