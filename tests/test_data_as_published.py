@@ -14,7 +14,7 @@ from PIL import Image
 from test_dataset_formats import NAMES, OTHER, assert_whole, write_table, zipped
 from test_datasets import IMAGES, LABELS, NCHW, PETS, numbered_set, write_folder
 
-from dawa_core import DawaError, DawaWarning, load_dataset, read_image
+from dawa_core import DawaError, DawaWarning, InputShape, Preprocessing, load_dataset, read_image
 from dawa_core.data.imagenet import imagenet_indices, imagenet_names
 from dawa_core.data.labels import find_label
 from dawa_core.data.robustbench import robustbench_numbers
@@ -313,6 +313,12 @@ def test_robustbenchs_images_are_taken_in_its_order_and_as_it_reads_them(tmp_pat
     )
     assert data.labels.tolist() == [number % 1000 for number in numbers[:20]]
     assert torch.equal(data.images(), NCHW[[number % 6 for number in numbers[:20]]])
+    # RobustBench resizes and crops even a photo that happens to have the model's size.
+    cropping = InputShape((3, 8, 10), Preprocessing(resize=16, interpolation="nearest"))
+    cropped = load_dataset(f"{path}@robustbench", shape=cropping, limit=20)
+    plain = load_dataset(f"{path}@robustbench", shape=(3, 8, 10), limit=20).pixels
+    doubled = plain.repeat_interleave(2, 2).repeat_interleave(2, 3)
+    assert torch.equal(cropped.pixels, doubled[..., 4:12, 5:15])
     with pytest.raises(DawaError, match="lacks 5,000 of RobustBench's 5,000"):
         load_dataset(f"{write_folder(tmp_path / 'pets')}@robustbench")
 

@@ -16,14 +16,17 @@ _VALUES_PER_RESIZE = 2**24
 _MAX_ASPECT_RATIO = 100
 
 
-def fit_levels(pixels: Tensor, shape: Sequence[int]) -> Tensor:
-    """NCHW uint8 or [0, 1] floats as uint8 of this shape. Images of its size are not resized."""
+def fit_levels(pixels: Tensor, shape: Sequence[int], are_originals: bool = False) -> Tensor:
+    """NCHW uint8 or [0, 1] floats as uint8 of this shape.
+
+    Images of its size are taken to be prepared already, unless they are known to be originals.
+    """
     channels, height, width = shape
-    if pixels.dtype == torch.uint8 and pixels.shape[1:] == (channels, height, width):
-        return pixels
     own = InputShape(shape).preprocessing
-    if own and pixels.shape[2:] != (height, width):
+    if own and (are_originals or pixels.shape[2:] != (height, width)):
         pixels = torch.stack([_preprocess(image, own, height, width) for image in pixels])
+    elif pixels.dtype == torch.uint8 and pixels.shape[1:] == (channels, height, width):
+        return pixels
     pixels = _centre_crop(pixels, height, width)
     fitted = pixels.new_empty(len(pixels), channels, height, width, dtype=torch.uint8)
     step = max(1, _VALUES_PER_RESIZE // max(pixels[0].numel(), fitted[0].numel()))

@@ -29,7 +29,8 @@ class ImageFiles:
         check_memory(self._name, len(rows), shape)
         pixels = torch.empty(len(rows), *shape, dtype=torch.uint8, device="cpu")
         for place in rows.argsort().tolist():  # A Parquet file is unpacked a part at a time.
-            pixels[place] = fit_levels(self._decode(int(rows[place]))[None], shape)[0]
+            image = self._decode(int(rows[place]))
+            pixels[place] = fit_levels(image[None], shape, are_originals=self._tags.robustbench)[0]
         return pixels
 
     def _decode(self, row: int) -> Tensor:
