@@ -43,7 +43,7 @@ def bench(
     queries: Annotated[int, Option(min=0, help="RayS's budget for each image.")] = 10_000,
     level: Annotated[str, Option(help="The audit's: standard or thorough.")] = "standard",
     full: Annotated[
-        bool, Option("--full", help="The audit also finds each image's smallest ε.")
+        bool, Option("--full", help="The audit also runs PGD and finds each image's smallest ε.")
     ] = False,
     seed: Annotated[int, Option(min=0)] = 0,
     limit: common.Limit = None,
@@ -52,7 +52,7 @@ def bench(
     ] = None,
     chunk: runs.Chunk = None,
     again: runs.Again = False,
-    save_images: Annotated[bool, Option("--save-images", help="Keep the adversarial.")] = False,
+    save_images: Annotated[bool, Option("--save-images", help="Keep attack images.")] = False,
     as_json: common.AsJson = False,
     disguise: common.Disguise = None,
     opened: Annotated[

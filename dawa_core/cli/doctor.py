@@ -11,7 +11,12 @@ from dawa_core.support.graphs import GRAPHS_VARIABLE, graphs_are_on, has_graphs
 
 
 def doctor(device: common.Device = None) -> None:
-    """Is this machine's GPU used, and right? Exits with 1 if an attack fails there."""
+    """Is this machine's GPU used, and right?
+
+    It compares short runs of each attack and of the audit there with the CPU's, measures the
+    gradient rate, and tries CUDA graphs. If this torch cannot use your NVIDIA card, it says what to
+    install. Exits with 1 if an attack fails or disagrees, or if graphs are on and fail.
+    """
     print(torch_build())
     if advice := unusable_gpu():
         print(advice)

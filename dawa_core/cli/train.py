@@ -29,7 +29,12 @@ def train(
         Path | None, Option(help="A model of the same method with no sink, as the first phase.")
     ] = None,
     validate_on: Annotated[
-        str | None, Option(help="A data set to report on after each epoch, and to pick the best.")
+        str | None,
+        Option(
+            help="A data set to report on after each epoch, on up to 1,000 images. All of --data "
+            "is then trained on, and the epoch that is best under attack (in the sink phase, if "
+            "there is one) is also saved, as NAME.best.safetensors."
+        ),
     ] = None,
     seed: int = 0,
     device: Device = None,

@@ -98,17 +98,54 @@ class Overrides:
 
     weights: str | None = field(default=None, metadata=_about("which of its sets of weights"))
     architecture: str | None = field(default=None, metadata=_about("timm:NAME or torchvision:NAME"))
-    normalize: str | None = field(default=None, metadata=_about("its input normalisation"))
+    normalize: str | None = field(
+        default=None,
+        metadata=_about(f"mean/std, as in 0.5/0.25, or {', '.join(NORMALIZATIONS)} or {PER_IMAGE}"),
+    )
     size: Size | None = field(default=None, metadata=_about("its input size, as 224 or 28x20"))
-    crop: str | float | None = field(default=None, metadata=_about("none, middle or as 0.875"))
-    classes: Classes | None = field(default=None, metadata=_about("cifar10, 7, cat,dog or a file"))
+    crop: str | float | None = field(
+        default=None,
+        metadata=_about(
+            "middle (a photo's largest middle part), none (all of it, squashed), unscaled (the "
+            "middle, not resized), or the share of the shorter side that is kept, as in 0.875 or "
+            "0.875,squash. The filter may follow, as in 0.95,bicubic or none,bilinear"
+        ),
+    )
+    classes: Classes | None = field(
+        default=None,
+        metadata=_about(
+            "its classes without their dummies: cifar10, cifar100, imagenet, a count, 1-10 if they "
+            "count from 1, names as in cat,dog, or a file of names"
+        ),
+    )
     outputs: Outputs | None = field(default=None, metadata=_about("as 0-9,0-9 or 0-9,reject"))
-    channel_order: str | None = field(default=None, metadata=_about("rgb or bgr"))
-    activation: str | None = field(default=None, metadata=_about("its activation function"))
-    shortcut: str | None = field(default=None, metadata=_about("its shortcut variant"))
-    stem: str | None = field(default=None, metadata=_about("its stem variant"))
-    downsampling: str | None = field(default=None, metadata=_about("how it halves the image"))
-    head: str | None = field(default=None, metadata=_about("a linear or normalized last layer"))
+    channel_order: str | None = field(
+        default=None, metadata=_about("rgb or bgr. Its mean and std are in that order too")
+    )
+    activation: str | None = field(default=None, metadata=_about("relu, swish or gelu"))
+    shortcut: str | None = field(
+        default=None,
+        metadata=_about(
+            "what a pre-activation block's projection reads: the activated or the raw input, or "
+            "always-activated if identity shortcuts read that too. In the original ResNet, padded "
+            "(zeros around the old channels) or padded-after"
+        ),
+    )
+    stem: str | None = field(
+        default=None,
+        metadata=_about(
+            "its first convolution: plain, strided (by 2), pooled (max pooling follows) or "
+            "strided+pooled"
+        ),
+    )
+    downsampling: str | None = field(
+        default=None,
+        metadata=_about("strided, averaged (as in timm's resnetaa) or blurred (resnetblur)"),
+    )
+    head: str | None = field(
+        default=None,
+        metadata=_about("linear, or normalized if its features and weights have unit length"),
+    )
 
     @property
     def layout(self) -> Layout | None:
