@@ -15,7 +15,7 @@ JUPYTER_TOKEN = "only-for-this-test"
 @contextmanager
 def nginx(folder, port):
     """With the very block that the docs give, which leaves `Host` at nginx's default."""
-    docs = (ROOT / "docs" / "remote.md").read_text(encoding="utf-8")
+    docs = (ROOT / "docs" / "dashboard.md").read_text(encoding="utf-8")
     location = re.search(r"```nginx\n(.*?)```", docs, re.S)[1].replace("8501", str(port))
     kinds, own = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"), free_port()
     temporary = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
