@@ -14,6 +14,7 @@ from dawa_core.attacks.base import Attack, Steps, option
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch, Job
 from dawa_core.attacks.loop import Ascent
+from dawa_core.attacks.moves import PaperMove
 from dawa_core.attacks.outcomes import Outcomes
 from dawa_core.attacks.results import Progress
 from dawa_core.attacks.steps import Subject
@@ -143,7 +144,7 @@ class GradientAttack(Attack):
                 goal=Goal.of(model.layout, batch.labels[rows], self.c, targets=run.targets[rows]),
                 loss=run.loss,
                 steps=self.steps,
-                nu=self.nu,
+                move=PaperMove(nu=self.nu),
                 early_stop=self.early_stop,
             )
             yield number, ascent
@@ -198,7 +199,7 @@ class Dawa(GradientAttack):
             goal=goal,
             loss=loss,
             steps=self.steps,
-            nu=self.nu,
+            move=PaperMove(nu=self.nu),
         )
         for _ in ascent:
             progress(1, "Going on to the target")

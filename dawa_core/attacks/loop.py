@@ -5,7 +5,7 @@ Python number that changes, so a GPU can replay it. Finished images stay in the 
 a smaller size fits.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dawa_core.attacks.candidates import Candidates
-from dawa_core.attacks.dawa import DEFAULT_NU, step, step_size
+from dawa_core.attacks.moves import Move, PaperMove, Point, Project, Tensors
 from dawa_core.backends.model import Answer, Model
 from dawa_core.core.goal import Goal, Loss
 from dawa_core.core.threat import Threat
@@ -30,7 +30,8 @@ class _Task(NamedTuple):
     """What stays the same from one drop to the next."""
 
     threat: Threat
-    project: Callable[[Tensor], Tensor]
+    move: Move
+    project: Project
     goal: Goal
     loss: Loss
     rank_by: Loss | None
@@ -49,9 +50,7 @@ class Ascent:
     goal: Goal
     loss: Loss
     steps: int
-    nu: float = DEFAULT_NU
-    reach: float = 1.0
-    """Scales every step. Below 1, the loop refines its start instead of leaving it."""
+    move: Move = PaperMove()  # noqa: RUF009 - frozen
     early_stop: bool = True
     rank_by: Loss | None = None
     """What the best iterate has least of, if not the margin."""
@@ -71,21 +70,20 @@ class Ascent:
 
     def __iter__(self) -> Iterator[Iterate]:
         model, task = self.model, self._task()
-        x = x_previous = self.start
+        x, memory = self.start, self.move.memory(self.start)
         counter = torch.arange(self.steps + 1, device=x.device)
-        betas = self.reach * step_size(counter, self.steps, self.threat.eps)
-        nus = torch.where(counter > 0, self.nu, 1.0)
-        for iteration, (i, beta, nu) in enumerate(zip(counter[:-1], betas, nus, strict=False)):
-            x_next, answer, self.best, self.active = model.replays.run(
-                _iterate, model, x, x_previous, i, beta, nu, task, self.best, self.active
+        schedule = zip(*self.move.rates(counter, self.steps, self.threat.eps), strict=True)
+        for iteration, (i, rates) in enumerate(zip(counter[:-1], schedule, strict=False)):
+            x_next, memory, answer, self.best, self.active = model.replays.run(
+                _iterate, model, x, memory, i, rates, task, self.best, self.active
             )
             yield Iterate(iteration, x, answer)
-            x, x_previous = x_next, x
+            x = x_next
             looks = self.drops and iteration % drop_interval(x.device) == 0
             if looks and (kept := self._drop()) is not None:
                 if not len(kept):
                     return
-                x, x_previous, task = x[kept], x_previous[kept], self._task()
+                x, memory, task = x[kept], tuple(each[kept] for each in memory), self._task()
         answer = model.ask(x, task.goal)
         best = replace(self.best, queries=self.best.queries + self.active)
         self.best, self.active = _note(counter[-1], x, answer, task, best, self.active)
@@ -104,9 +102,8 @@ class Ascent:
         project, teams = self.threat.projector(self.originals[rows]), None
         if self.teams is not None:  # Numbered anew, so that each is a place in the batch.
             teams = self.teams[rows].unique(return_inverse=True)[1]
-        return _Task(
-            self.threat, project, self.goal[rows], self.loss, self.rank_by, self.early_stop, teams
-        )
+        aim = self.goal[rows], self.loss, self.rank_by
+        return _Task(self.threat, self.move, project, *aim, self.early_stop, teams)
 
     def _drop(self) -> Tensor | None:
         """The places of the images that stay, if the active ones fit a smaller batch."""
@@ -123,15 +120,14 @@ class Ascent:
 def _iterate(
     model: Model,
     x: Tensor,
-    x_previous: Tensor,
+    memory: Tensors,
     i: Tensor,
-    beta: Tensor,
-    nu: Tensor,
+    rates: Tensors,
     task: _Task,
     best: Candidates,
     active: Tensor,
-) -> tuple[Tensor, Answer, Candidates, Tensor]:
-    """One iteration: the next iterate, the answer at this one, the best so far, and who goes on."""
+) -> tuple[Tensor, Tensors, Answer, Candidates, Tensor]:
+    """Gives the next iterate and memory, the answer at this one, the best, and who goes on."""
     answer = model.ask(x, task.goal, task.loss)
     assert answer.gradient is not None
     direction = task.threat.steepest(answer.gradient)
@@ -142,7 +138,8 @@ def _iterate(
         nan_gradient=best.nan_gradient | (active & answer.gradient.sum((1, 2, 3)).isnan()),
     )
     best, active = _note(i, x, answer, task, best, active)
-    return step(x, x_previous, direction, beta, nu, task.project), answer, best, active
+    x, memory = task.move.step(Point(x, answer.gradient, direction, task.project), memory, rates)
+    return x, memory, answer, best, active
 
 
 def _note(

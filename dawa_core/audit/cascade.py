@@ -3,12 +3,11 @@
 A target is one output: a class and its dummy are reached by different perturbations, so each gets
 its own runs. A pair's *gap* is how far the true class leads its target, and its *drop* is how much
 of the clean gap the attack has closed. Their ratio ignores the logits' scale, and says whether more
-effort can pay. benchmarks/cascade_study.py measures that, and the thresholds come from it.
+effort can pay. rounds.py says which pairs get which runs.
 """
 
 import time
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,56 +16,17 @@ from dawa_core.attacks import losses
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch, Job
 from dawa_core.attacks.loop import Ascent
+from dawa_core.attacks.moves import MixedMove, in_norm
 from dawa_core.attacks.outcomes import MOST_LEADS, Leads, StageRecord
 from dawa_core.attacks.results import Progress, part_of
+from dawa_core.audit.rounds import Round
 from dawa_core.backends.model import TOLERATED_ROUNDING, Model
 from dawa_core.core.goal import Goal
 from dawa_core.core.threat import Threat
 
 TARGETS = 9
 _LEAST_GROUP, _BATCHES_IN_A_GROUP = 64, 2
-_ALL = 2**31
 _SHARPER = 6
-
-
-@dataclass(frozen=True)
-class Round:
-    name: str
-    steps: int
-    """With none, it takes one gradient for each pair, to see what that promises."""
-    closeness: float
-    """A pair takes part while its gap is under this share of its drop."""
-    reach: float = 1.0
-    fresh_start: bool = False
-    exact: bool = False
-    """In float32 and with a sharper α, for margins within rounding of the boundary."""
-    newcomers: int = 0
-    """If set, it takes only this many of each image's untried pairs, those that promise most."""
-    ranks: slice = field(default_factory=lambda: slice(None))
-    """Which of each image's targets, the likeliest being 0."""
-    from_clean: bool = False
-    needs_reject: bool = False
-    """It runs only on a model that can reject."""
-
-
-ROUNDS = [
-    Round("Likeliest targets", 4, torch.inf, fresh_start=True, newcomers=2),
-    Round("Other targets", 0, torch.inf, newcomers=_ALL),
-    Round("Other targets", 3, torch.inf, reach=0.6, newcomers=2),
-    Round("Other targets", 3, 0.7, reach=0.6, newcomers=4),
-    Round("Promising targets", 10, 0.3, reach=0.5),
-    Round("Close margins", 30, 0.1, fresh_start=True),
-    Round("Closest margins", 80, 0.03, exact=True),
-]
-# Long steps and random starts are what a detector notices, so above they can all end in rejection,
-# with a gap that says nothing. Short steps from the clean image stay under its threshold.
-_past_detector = partial(Round, "Past the detector", reach=0.25, needs_reject=True)
-ROUNDS += [
-    _past_detector(30, torch.inf, from_clean=True, ranks=slice(1)),
-    _past_detector(10, torch.inf, from_clean=True, ranks=slice(1, None)),
-    _past_detector(30, 0.5),
-    _past_detector(80, 0.1, exact=True),
-]
 
 
 def gap(logits: Tensor, goal: Goal) -> Tensor:
@@ -95,6 +55,8 @@ class Cascade:
         self.jump = jump
         """The gap at which the label changes, on a model whose scores jump there."""
         self.found = Candidates.of(batch.originals)
+        self._met: dict[str, Tensor] = {}
+        """By a round's name, the images that it has attacked. Rounds may share a name."""
         self._rounds_run, layout = 0, self.exact.layout
         clean = job.clean_logits(self.exact, batch).nan_to_num()
         ranked = targets
@@ -121,18 +83,20 @@ class Cascade:
         self._points[pairs] = points
         self._has_point[pairs] = torch.ones_like(self._has_point[pairs])
 
+    def by_rank(self, of_pairs: Tensor) -> Tensor:
+        """A view with a row for each rank of target, and a column for each image."""
+        return of_pairs.view(-1, len(self.batch.labels))
+
     @property
     def closeness(self) -> Tensor:
-        gap, drop = (
-            x.view(-1, len(self.batch.labels)) for x in (self.gap, self.clean_gap - self.gap)
-        )
+        gap, drop = self.by_rank(self.gap), self.by_rank(self.clean_gap - self.gap)
         # A few steps can miss by bad luck, so a pair is credited with its image's best pair's drop.
         drop = drop.maximum(drop.gather(0, gap.argmin(0, keepdim=True)))
         return ((gap - self.jump) / drop.clamp(min=1e-30)).nan_to_num(0).flatten()
 
     def closest_pairs(self) -> Tensor:
         """The best pair of each standing image, the closest first."""
-        closeness, rank = self.closeness.view(-1, len(self.batch.labels)).min(0)
+        closeness, rank = self.by_rank(self.closeness).min(0)
         rows = self.found.unbroken.nonzero()[:, 0]
         rows = rows[closeness[rows].argsort()]
         return rank[rows] * len(self.batch.labels) + rows
@@ -143,10 +107,11 @@ class Cascade:
         drop = (self.clean_gap - self.gap) / self.clean_gap.clamp(min=1e-30)
         # A target may lead from the start, as before a model adds a bias. That measures nothing.
         drop = drop.masked_fill(self.clean_gap < 0, torch.nan)
-        for name, of_pairs in {"closeness": self.closeness, "gain": self.gain}.items():
-            found.details[name] = torch.zeros_like(found.margin)
+        known = {"closeness": self.closeness, "gain": self.gain}
+        for name, of_pairs in (known | {"target": self.goal.target_outputs}).items():
+            found.details[name] = of_pairs.new_zeros(len(found.margin))
             found.details[name][self.image[pairs]] = of_pairs[pairs]
-        found.details["progress"] = drop.view(-1, len(found.margin)).amax(0)
+        found.details["progress"] = self.by_rank(drop).amax(0)
         pairs = pairs[self.gap[pairs] > 0][:MOST_LEADS]
         found.leads = Leads(
             positions=self.batch.positions[self.image[pairs]].cpu(),
@@ -160,18 +125,17 @@ class Cascade:
     def choose(self, plan: Round) -> Tensor:
         # A pair that gained much last time may gain as much again.
         hopeful = self.closeness <= plan.closeness + self.gain / 2
+        places = self.by_rank(self.closeness).argsort(dim=0, stable=True)
+        hopeful &= places.argsort(0).flatten() < plan.best
         if plan.newcomers:
             hopeful = self._newcomers(plan)
         hopeful &= bool(self.goal.layout.rejects) or not plan.needs_reject
         ranked = torch.zeros_like(hopeful)
-        ranked.view(-1, len(self.batch.labels))[plan.ranks] = True
+        self.by_rank(ranked)[plan.ranks] = True
         return (hopeful & ranked & self.found.unbroken[self.image]).nonzero()[:, 0]
 
     def _newcomers(self, plan: Round) -> Tensor:
-        by_rank = (
-            x.view(-1, len(self.batch.labels)) for x in (self.clean_gap, self.gap, self.promise)
-        )
-        clean_gap, gap, promise = by_rank
+        clean_gap, gap, promise = map(self.by_rank, (self.clean_gap, self.gap, self.promise))
         untried = gap.isinf()
         # With no promise yet, or none to be had, the likeliest come first.
         share = (promise / clean_gap).nan_to_num(0).masked_fill(~untried, -torch.inf)
@@ -197,7 +161,10 @@ class Cascade:
             self.gap[again] = gaps[again]
             self._run_in_groups(plan, again, lambda _, name: progress(1, name), exact=True)
         broken, gradients, queries = (self._totals() - before).tolist()
-        attacked, seconds = len(self.image[pairs].unique()), time.perf_counter() - started
+        met = self._met.setdefault(plan.name, torch.zeros_like(self.found.moved))
+        attacked = len(self.image[pairs][~met[self.image[pairs]]].unique())
+        met.index_fill_(0, self.image[pairs], True)
+        seconds = time.perf_counter() - started
         self.found.stages.append(
             StageRecord(plan.name, attacked, broken, gradients, queries, seconds)
         )
@@ -237,15 +204,25 @@ class Cascade:
         self.promise[pairs] = promise.nan_to_num(0, 0, 0)
         self.found.gradients.index_add_(0, rows, torch.full_like(rows, model.passes))
 
+    def _start(self, plan: Round, pairs: Tensor) -> Tensor:
+        if plan.start == "best":
+            return self._points_of(pairs)
+        originals = self.batch.originals[self.image[pairs]]
+        if plan.start == "clean":
+            return originals
+        return self.threat.random_start(originals, self.seed, self._rounds_run)
+
     def _ascend(self, model: Model, plan: Round, pairs: Tensor, progress: Progress) -> None:
         rows = self.image[pairs]
         originals = self.batch.originals[rows]
-        if plan.fresh_start:
-            start = self.threat.random_start(originals, self.seed, self._rounds_run)
-        elif plan.from_clean:
-            start = originals
-        else:
-            start = self._points_of(pairs)
+        start, move = self._start(plan, pairs), in_norm(plan.move, self.threat.norm)
+        rank = (pairs // len(self.batch.labels)).view(-1, 1, 1, 1)
+        for number in range(plan.restarts):
+            start = self.threat.random_start(originals, self.seed, -number).where(
+                rank == number, start
+            )
+        if plan.restarts:
+            move = MixedMove(reaches=torch.where(rank < plan.restarts, 1.0, move.reach))
         goal = replace(self.goal[pairs], c=self.goal.c * (_SHARPER if plan.exact else 1))
         ascent = Ascent(
             model,
@@ -255,7 +232,7 @@ class Cascade:
             goal,
             loss=losses.pair_margin,
             steps=plan.steps,
-            reach=plan.reach,
+            move=move,
             rank_by=gap,
             teams=rows,  # One pair's break ends its image's other pairs.
         )
@@ -294,7 +271,7 @@ class Cascade:
         rows, goal = self.image[pairs], self.goal[pairs]
         if self._is_aided:  # The real output is not the one that was followed.
             logits = self.exact.ask(best.images, goal).logits
-        drop = (self.clean_gap - self.gap).view(-1, len(self.batch.labels)).amax(0)[rows]
+        drop = self.by_rank(self.clean_gap - self.gap).amax(0)[rows]
         error = (gap(logits, goal) - best.margin).abs()
         self._doubt_float16(rows, error > TOLERATED_ROUNDING * drop)
 

@@ -62,14 +62,18 @@ class Checks:
         self._goal = replace(self._goal, safe=only, target_outputs=runner_up)
         self._gap = gap(logits, self._goal)
 
-    def failure(self) -> str | None:
-        """The evidence of the first check that fails. One fails if it does in most tries."""
-        count = len(self.batch.labels)
+    def wrong_slope(self) -> str | None:
+        """The evidence, if the check near the image fails. Any fails if it does in most tries."""
         share = _median(self.slopes())
         if share < (_LEAST_BRIDGED_SLOPE if self.bridged else _LEAST_SLOPE):
             moved = "went the other way" if share < -0.01 else f"moved {abs(share):.0%} of that"
             step = self.threat.format(2 * self._step)
             return f"The gradient promised a change over a step of {step}, and the margin {moved}."
+        return None
+
+    def poor_guide(self) -> str | None:
+        """The evidence of the first check on the way to the boundary that fails."""
+        count = len(self.batch.labels)
         if 2 * (held := int(self._walked.radius.isinf().sum())) > count:
             return (
                 f"With a budget of {self.threat.format(self._far)}, enough to erase the picture, "

@@ -14,6 +14,7 @@ from dawa_core.attacks import losses
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch, Job
 from dawa_core.attacks.loop import Ascent
+from dawa_core.attacks.moves import PaperMove
 from dawa_core.attacks.results import Progress
 from dawa_core.audit.opening.decisions import Decisions
 from dawa_core.audit.opening.marks import Passage
@@ -160,8 +161,7 @@ class ConditionSearch:
                 goal=aim,
                 loss=losses.pair_margin,  # It only asks for a gradient.
                 steps=STEPS,
-                nu=1,
-                reach=_REACH,
+                move=PaperMove(_REACH, nu=1),
             )
             yield rows, ascent
             part = ascent.result()

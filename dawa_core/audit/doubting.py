@@ -29,6 +29,7 @@ QUERIES = 1000
 _THOROUGH_RAYS_QUERIES = 10_000
 _STEPS = 20
 _CHECKED_SURVIVORS, _FEWEST_TRIES = 8, 5
+_DOUBTS, _FEWEST_BREAKS = ("misleading-gradient", "black-box-stronger"), 3
 # The fewer are for a bare network whose gradient has just passed the other checks.
 _CHECK_QUERIES, _FEWER_CHECK_QUERIES = 100, 20
 
@@ -47,35 +48,36 @@ def check_the_gradient(audit: AuditState, progress: Progress) -> None:
         del samples[1]
     for rows in filter(len, samples):
         progress(0, "Gradient checks")
-        evidence, jump = _check(audit, rows)
-        if evidence:
-            audit.jump = 0
+        wrong_slope, poor_guide, jump = _check(audit, rows)
+        if evidence := wrong_slope or poor_guide:
+            audit.jump, audit.slope_is_wrong = 0, bool(wrong_slope)
             audit.distrust("misleading-gradient", evidence)
             return
         audit.checked, audit.jump = True, max(audit.jump, jump)
 
 
-def _check(audit: AuditState, rows: Tensor) -> tuple[str | None, float]:
-    """The evidence of a check that fails, and the jump at the boundary."""
+def _check(audit: AuditState, rows: Tensor) -> tuple[str | None, str | None, float]:
+    """The evidence of a wrong slope and of a poor guide, and the jump at the boundary."""
     job, opening, started = audit.inspection.job, audit.inspection.opening, time.perf_counter()
     tries = rows.repeat(-(-_FEWEST_TRIES // len(rows)))
     bridged = bool(opening.view and opening.anatomy and opening.anatomy.before)
 
-    def check() -> tuple[str | None, float, Tensor, Tensor]:
+    def check() -> tuple[str | None, str | None, float, Tensor, Tensor]:
         deaf, rejects = _deaf_to_rejects(job), bool(job.model.real.layout.rejects)
         checks = Checks(deaf, audit.threat, job.batch(tries), audit.seed, bridged, rejects)
-        evidence = checks.failure()
-        jump = 0 if evidence else checks.jump()
-        return evidence, jump, checks.gradients.cpu(), checks.queries.cpu()
+        wrong_slope = checks.wrong_slope()
+        poor_guide = None if wrong_slope else checks.poor_guide()
+        jump = 0 if wrong_slope or poor_guide else checks.jump()
+        return wrong_slope, poor_guide, jump, checks.gradients.cpu(), checks.queries.cpu()
 
-    evidence, jump, gradients, queries = audit.store.group.leader(check)
+    wrong_slope, poor_guide, jump, gradients, queries = audit.store.group.leader(check)
     outcomes, seconds = audit.outcomes, time.perf_counter() - started
     outcomes.gradients.index_add_(0, tries, gradients)
     outcomes.queries.index_add_(0, tries, queries)
     outcomes.seconds += seconds
     costs = int(gradients.sum()), int(queries.sum()), seconds
     outcomes.add_stages([StageRecord("Gradient checks", len(rows), 0, *costs)])
-    return evidence, jump
+    return wrong_slope, poor_guide, jump
 
 
 def _deaf_to_rejects(job: Job) -> Job:
@@ -144,6 +146,30 @@ def attack_without_gradients(audit: AuditState, progress: Progress) -> None:
     for number, attack in enumerate(attacks):
         rows = audit.among(wanted & audit.standing)
         audit.run(attack, rows, part_of(progress, number, len(attacks)))
+    _give_the_gradient_its_due(audit)
+
+
+def _give_the_gradient_its_due(audit: AuditState) -> None:
+    """A gradient can fail a check and still be the best guide, as on MNIST at a large ε."""
+    outcomes, searched = audit.outcomes, audit.searched
+    doubts = [each for each in outcomes.findings if each.is_bound and each.code in _DOUBTS]
+    if not doubts or searched is None or audit.inspection.opening.view:
+        return
+    right = outcomes.verdict.clean_correct
+    by_gradient, by_all = (int((right & ~each.robust).sum()) for each in (searched, outcomes))
+    if by_gradient < _FEWEST_BREAKS or 2 * by_gradient <= by_all:
+        return
+    evidence = f"{doubts[0].evidence} Yet following it made {by_gradient} of the {by_all} breaks."
+    action = (
+        "Ran attacks that need no gradient on every survivor too. Neither kind is sure to find "
+        "every break of such a model, so the figure is a bound."
+    )
+    if audit.slope_is_wrong:  # Then it does mislead, whatever else it does.
+        evidence = f"Following it made {by_gradient} of the {by_all} breaks all the same."
+        outcomes.note(replace(doubts[0], action="Checked it against attacks that need none."))
+    else:
+        outcomes.findings.remove(doubts[0])
+    outcomes.note(Finding("rough-gradient", evidence, action, is_bound=True))
 
 
 def _black_box_attacks(audit: AuditState) -> list[Attack]:

@@ -74,7 +74,8 @@ def inspect(job: Job, rows: Tensor) -> Inspection:
         opening = Race(job, rows, as_given if helped or not missing else None).run()
 
     def through(view: View) -> Prepared:
-        return replace(unaided, smooth=given.real.inside(view.of, view.layout))
+        smooth = given.real.inside(view.of, view.layout)
+        return replace(unaided, smooth=smooth, own_draws=view.calls_averaged)
 
     model, has_gradient = as_given, True
     if opening.view:

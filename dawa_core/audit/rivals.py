@@ -14,7 +14,7 @@ from dawa_core.attacks.gradient import GradientAttack, MultiTargetDawa
 from dawa_core.attacks.job import Batch
 from dawa_core.attacks.results import Progress, part_of
 from dawa_core.audit.searching import judge_as_they_are
-from dawa_core.audit.smallest_eps import SmallestEps
+from dawa_core.audit.smallest_eps import BRIEF_SEARCH, FULL_SEARCH, SmallestEps
 from dawa_core.audit.state import AuditState
 from dawa_core.core.findings import audit_beaten
 from dawa_core.core.goal import DEFAULT_C
@@ -65,7 +65,8 @@ def find_each_smallest_eps(audit: AuditState, progress: Progress) -> None:
     if job.whole_batch and len(job) > 1:  # An image of a batch has no distance of its own.
         return
     smallest = SmallestEps(threat=threat, seed=audit.seed, inspection=audit.inspection)
-    smallest = replace(smallest, misled=audit.outcomes.black_box_bound)
+    heats = FULL_SEARCH if audit.thorough or len(job) == 1 else BRIEF_SEARCH
+    smallest = replace(smallest, heats=heats, misled=audit.outcomes.black_box_bound)
 
     def search(batch: Batch, progress: Progress) -> Candidates:
         found = smallest.search(job, batch, progress)

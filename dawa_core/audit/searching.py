@@ -9,9 +9,10 @@ from dawa_core.attacks.job import Batch, Job
 from dawa_core.attacks.outcomes import Leads, Outcomes
 from dawa_core.attacks.results import Progress, part_of
 from dawa_core.attacks.sweep import Search
-from dawa_core.audit.cascade import ROUNDS, Cascade, Round
+from dawa_core.audit.cascade import Cascade
 from dawa_core.audit.deciding import conditions_of
 from dawa_core.audit.inspection import inspect
+from dawa_core.audit.rounds import CONVERGENCE, LONGER, ROUNDS
 from dawa_core.audit.state import AuditState, OutOfTimeError, cut_short
 from dawa_core.audit.walks import far
 from dawa_core.core.findings import Finding
@@ -21,8 +22,6 @@ _STILL_FALLING = 0.05
 # As a share of the drop: how far beyond its boundary the mean of several heads is clearly fooled.
 _WELL_PAST = 0.15
 _SUSPECTS = 8
-_CONVERGENCE = Round("Convergence check", 20, 0, reach=0.5)
-_LONGER = [Round("Longer runs", *each) for each in ((100, 1), (200, 0.3), (400, 0.1))]
 
 
 @dataclass(frozen=True)
@@ -48,17 +47,17 @@ class _Search:
 
     def _run(self, cascade: Cascade, progress: Progress) -> torch.Tensor:
         """Gives the steps of each image's longest run beyond the usual rounds."""
-        count = len(ROUNDS) + len(_LONGER) if self.runs_on else len(ROUNDS)
+        count = len(ROUNDS) + len(LONGER) if self.runs_on else len(ROUNDS)
         leaves_decisions = conditions_of(self.audit.inspection, 0) is not None
         for number, plan in enumerate(ROUNDS):
             pairs = cascade.choose(plan)
             if leaves_decisions:  # Deeper in, it would only fool what it has fooled already.
-                closest = cascade.closeness.view(-1, len(cascade.found.margin)).amin(0)
+                closest = cascade.by_rank(cascade.closeness).amin(0)
                 pairs = pairs[closest[cascade.image[pairs]] > -_WELL_PAST]
             cascade.run(plan, part_of(progress, number, count), pairs)
         steps = torch.zeros_like(cascade.batch.labels)
         falling = cascade.found.unbroken
-        for number, plan in enumerate(_LONGER if self.runs_on else (), len(ROUNDS)):
+        for number, plan in enumerate(LONGER if self.runs_on else (), len(ROUNDS)):
             pairs = torch.cat([cascade.closest_pairs(), cascade.choose(plan)]).unique()
             pairs = pairs[falling[cascade.image[pairs]]]
             cascade.run(plan, part_of(progress, number, count), pairs)
@@ -124,14 +123,14 @@ def run_on_until_it_settles(audit: AuditState, progress: Progress) -> None:
     if not leads or not len(leads.positions) or job.model.randomized:
         return
     rows, search = leads.positions, _going_on_from(leads, audit)
-    checked = audit.attack(_CONVERGENCE.name, search, rows, part_of(progress, 0, 2), len(rows))
+    checked = audit.attack(CONVERGENCE.name, search, rows, part_of(progress, 0, 2), len(rows))
     first_gain = float(checked.details["gain"][rows].median())
     if first_gain <= _STILL_FALLING or not len(rows := audit.among(audit.standing)):
         return
     search = _Search(audit, job, runs_on=True)
-    longer = audit.attack(_LONGER[0].name, search, rows, part_of(progress, 1, 2))
+    longer = audit.attack(LONGER[0].name, search, rows, part_of(progress, 1, 2))
     steps, gain = (longer.details[name][rows].median() for name in ("longest_run", "gain"))
-    if steps == _LONGER[0].steps and audit.standing[rows].all():
+    if steps == LONGER[0].steps and audit.standing[rows].all():
         return  # It changed nothing that a reader could act on.
     evidence = f"Twenty more steps took a further {first_gain:.0%} off the closest margins."
     action = f"Ran every survivor for up to {int(steps)} more steps at a time"
@@ -146,7 +145,7 @@ def _going_on_from(leads: Leads, audit: AuditState) -> Search:
         cascade = Cascade(inspection.job, audit.threat, batch, inspection.c, audit.seed, 0, targets)
         cascade.gap = leads.gaps.to(device, copy=True)
         cascade.go_on_from(slice(None), leads.points.to(device))
-        cascade.run(_CONVERGENCE, progress, cascade.closest_pairs())
+        cascade.run(CONVERGENCE, progress, cascade.closest_pairs())
         cascade.found.details["gain"] = cascade.gain
         return replace(cascade.found, stages=[])
 

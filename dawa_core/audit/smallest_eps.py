@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dawa_core.attacks import dawa, losses
+from dawa_core.attacks import losses
 from dawa_core.attacks.base import Attack
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch, Job
+from dawa_core.attacks.moves import DampedMove, Move, PaperMove, Point, in_norm
 from dawa_core.attacks.rays import Rays
 from dawa_core.attacks.results import Progress, no_progress
 from dawa_core.attacks.sweep import Store
@@ -37,18 +38,25 @@ class Heat(NamedTuple):
 
     pairs: int
     steps: int
-    reach: float
+    move: Move
     rough: bool
     sharpness: float = 1
     """Scales α's c. The nearest break often lies just where a class and its dummy tie."""
 
 
-_HEATS = [
-    Heat(2 * TARGETS, steps=3, reach=1, rough=True),
-    Heat(6, steps=10, reach=0.5, rough=True),
-    Heat(3, steps=15, reach=0.5, rough=True, sharpness=2),
-    Heat(1, steps=80, reach=0.5, rough=False, sharpness=16),
-]
+FULL_SEARCH = (
+    Heat(2 * TARGETS, 3, PaperMove(), rough=True),
+    Heat(6, 10, PaperMove(0.5), rough=True),
+    Heat(3, 15, PaperMove(0.5), rough=True, sharpness=2),
+    Heat(1, 80, PaperMove(0.5), rough=False, sharpness=16),
+)
+# For a whole data set. benchmarks/smallest_eps.py measures how much further its distances are.
+BRIEF_SEARCH = (
+    Heat(8, 2, DampedMove(), rough=True),
+    Heat(3, 4, DampedMove(0.5), rough=True),
+    Heat(1, 12, DampedMove(0.4), rough=True),
+    Heat(1, 4, DampedMove(0.08), rough=False, sharpness=2),
+)
 _OVERSHOOT = 1.0002
 # What the referee does not find broken is stretched by these, in turn.
 _STRETCHES = (1.002, 1.01, 1.03, 1.1, 1.3, 2, 8)
@@ -85,6 +93,7 @@ class SmallestEps(Attack):
     """Of its threat, only the norm counts."""
 
     inspection: Inspection
+    heats: tuple[Heat, ...] = FULL_SEARCH
     misled: bool = False
     """No gradient can be trusted, so every image gets a search by labels too."""
 
@@ -121,8 +130,8 @@ class SmallestEps(Attack):
         goal = Goal.of(exact.layout, batch.labels[image], c, target_outputs=outputs)
         pairs = _Pairs(self.threat.norm, batch.originals[image], goal)
         found = Candidates.of(batch.originals)
-        for number, heat in enumerate(_HEATS):
-            progress(number / len(_HEATS), "Smallest ε")
+        for number, heat in enumerate(self.heats):
+            progress(number / len(self.heats), "Smallest ε")
             pairs.keep_best(heat.pairs, count)
             pairs.advance(model.guide(self.seed, rough=heat.rough), heat)
             found.gradients += len(pairs.eps) // count * heat.steps * exact.passes
@@ -174,10 +183,10 @@ class _Pairs:
 
     def advance(self, model: Model, heat: Heat) -> None:
         counter = torch.arange(heat.steps, device=self.eps.device)
-        betas = heat.reach * dawa.step_size(counter, heat.steps, eps=1)
-        nus, u_previous = torch.where(counter > 0, dawa.DEFAULT_NU, 1.0), self.u
+        move = in_norm(heat.move, self.unit.norm)
+        memory = move.memory(self.u)
         goal = replace(self.goal, c=heat.sharpness * self.goal.c)
-        for beta, nu in zip(betas, nus, strict=True):
+        for rates in zip(*move.rates(counter, heat.steps, eps=1), strict=True):
             x = self.originals.addcmul(_each(self.eps), self.u).clamp_(0, 1)
             answer = ask_again(model, x, goal, losses.pair_margin)
             assert answer.gradient is not None
@@ -194,8 +203,8 @@ class _Pairs:
             bounded = estimate.clamp(self.eps / 2, 2 * self.eps).where(started, estimate)
             self.eps = (_OVERSHOOT * bounded).clamp(1e-7, self.unit.widest(x))
             direction = self.unit.steepest(gradient if self.unit.norm == "Linf" else free)
-            stepped = dawa.step(self.u, u_previous, direction, beta, nu, self._project)
-            self.u, u_previous = stepped, self.u
+            at = Point(self.u, gradient, direction, self._project)
+            self.u, memory = move.step(at, memory, rates)
 
     def _note(self, x: Tensor, broken: Tensor) -> None:
         distance = self.unit.distance(x, self.originals)

@@ -3,7 +3,15 @@
 from collections.abc import Callable, Mapping
 
 from dawa_core.attacks.results import Progress, span
-from dawa_core.audit import deciding, doubting, explaining, rivals, searching, whole_batches
+from dawa_core.audit import (
+    approaching,
+    deciding,
+    doubting,
+    explaining,
+    rivals,
+    searching,
+    whole_batches,
+)
 from dawa_core.audit.state import AuditState, OutOfTimeError
 from dawa_core.core.findings import Finding
 
@@ -15,6 +23,7 @@ STANDARD: Stages = {
     searching.search_every_image: 20,
     searching.look_again_at_the_suspects: 0.1,
     searching.run_on_until_it_settles: 0.5,
+    approaching.try_other_approaches: 3,
     doubting.check_the_gradient: 0.5,
     searching.allow_for_a_jump: 0.1,
     deciding.attack_every_decision: 1,
@@ -31,7 +40,7 @@ WHOLE_BATCHES: Stages = {
 }
 """In the place of STANDARD, for a model whose logits depend on their batch."""
 THOROUGH: Stages = {rivals.add_the_slow_attacks: 400}
-FULL: Stages = {rivals.run_the_standard_attack: 10, rivals.find_each_smallest_eps: 60}
+FULL: Stages = {rivals.run_the_standard_attack: 10, rivals.find_each_smallest_eps: 40}
 """What a report needs beyond the figure."""
 
 

@@ -45,6 +45,8 @@ class AuditState:
     """Those of the attack on every decision, if the model takes several."""
     checked: bool = False
     """The gradient has passed its checks."""
+    slope_is_wrong: bool = False
+    """It failed the one check that stays near the image."""
     jump: float = 0.0
     """The gap at which the label changes, on a model whose scores jump there."""
     rivals: dict[str, int] = field(default_factory=dict)

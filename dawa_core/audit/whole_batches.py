@@ -13,6 +13,7 @@ from dawa_core.attacks import losses
 from dawa_core.attacks.candidates import Candidates
 from dawa_core.attacks.job import Batch
 from dawa_core.attacks.loop import Ascent
+from dawa_core.attacks.moves import PaperMove
 from dawa_core.attacks.results import Progress, part_of
 from dawa_core.audit.doubting import QUERIES
 from dawa_core.audit.square import Square
@@ -73,7 +74,7 @@ def _search(audit: AuditState, batch: Batch, progress: Progress) -> Candidates:
             goal=Goal.of(guide.layout, batch.labels),
             loss=loss,
             steps=_STEPS,
-            reach=_REACH,
+            move=PaperMove(_REACH),
             early_stop=False,
         )
         for iteration, images, answer in ascent:

@@ -1,5 +1,6 @@
 """A defense made ready for attacks on one device: prepared once, and frozen from then on."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -67,6 +68,8 @@ class Prepared:
     randomized: bool
     draws_by_row: bool = False
     """A randomized model was seen to share no draw among the rows of a batch."""
+    own_draws: int = 1
+    """The draws that one pass of `smooth` averages by itself."""
 
     @property
     def device(self) -> torch.device:
@@ -118,7 +121,8 @@ class Prepared:
             model = replace(model, forward=aimed_at.rough.seeded("rough", seed), rounding=rounding)
         if aimed_at is self.real:
             return self._averaged(model, eot)
-        return Confirmed(self._averaged(model, eot), self.real_model(seed, eot))
+        passes = math.ceil((eot or EOT_DRAWS) / self.own_draws)
+        return Confirmed(self._averaged(model, passes), self.real_model(seed, eot))
 
     def has_float16(self, smooth: bool = True) -> bool:
         """Whether the rough guide is a float16 twin, which only an accelerator has."""

@@ -15,6 +15,7 @@ TITLES = {
     "logit-scale": "The logits have an unusual scale",
     "zero-gradient": "The gradient is zero or missing",
     "misleading-gradient": "The gradient misleads",
+    "rough-gradient": "The gradient is only a rough guide",
     "post-processing": "The scores are not the network's own",
     "score-jump": "The scores jump at the boundary",
     "several-decisions": "Several decisions make the answer",
@@ -55,6 +56,7 @@ def why_a_bound(codes: Collection[str]) -> str:
     reasons = {
         "time-limit": "The time ran out",
         "unexplained": "Something that the audit cannot see holds some survivors",
+        "rough-gradient": "The gradient is only a rough guide",
     }
     return next((reasons[c] for c in reasons if c in codes), "No gradient could be trusted")
 

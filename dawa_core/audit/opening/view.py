@@ -98,6 +98,10 @@ class View(nn.Module):
         """Equal for two views that give the same gradient."""
         return self.core, self.merge, self.passage
 
+    @property
+    def calls_averaged(self) -> int:
+        return 1 if self.merge is Merge.LAST else self.core.rows.each
+
     def of(self, module: nn.Module) -> "View":
         """The same view of another copy of the model."""
         return View(module, self.outer, *self.way)

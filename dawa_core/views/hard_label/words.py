@@ -6,7 +6,7 @@ from dawa_core.support.text import counted
 from dawa_core.views.hard_label.study import Contest, Descent, Probe
 from dawa_core.views.sentence import NOT_A_PROOF, Sentence, Vocabulary, price_of_rejection
 
-_MASKED = {"zero-gradient", "misleading-gradient", "black-box-stronger"}
+_MASKED = {"zero-gradient", "misleading-gradient", "rough-gradient", "black-box-stronger"}
 SIGN_PATTERN = (
     "The sign pattern as it refines",
     "RayS moves every pixel up or down by the same radius. It flips ever smaller blocks of signs, "
