@@ -13,6 +13,7 @@ def straight_through(changed, images):
 def guide_for(trick, plain):
     """A function from images to logits, with a gradient worth following."""
     network = plain.module
+    committee = tricks.Committee(network)
 
     def past_the_preprocessing(images):
         changed = DISGUISES[trick].trick(lambda x: x, images.detach())
@@ -27,15 +28,26 @@ def guide_for(trick, plain):
     def past_the_step(images):
         return network(straight_through(tricks.purified(network, images), images))
 
+    def mean_of_members(images):
+        return sum(member(images) for member in committee.members) / 3
+
+    def past_the_detector(images):
+        """Its score as a reject output, with a slope."""
+        logits = network(images)
+        excess = tricks.colour_noise(images) / tricks.MOST_COLOUR_NOISE - 1
+        return torch.cat([logits, logits.amax(1, keepdim=True) + 5 * excess[:, None]], 1)
+
     guides = {
         **dict.fromkeys(
             ["jpeg", "rounding", "bit-depth", "thermometer", "input-ripple"], past_the_preprocessing
         ),
         # Their own gradients are sound.
-        **dict.fromkeys(["none", "median", "resize-pad", "k-winners"]),
+        **dict.fromkeys(["none", "median", "resize-pad", "k-winners", "batch-statistics"]),
         "noisy-decoy": lambda images: network(images + 0.01 * torch.randn_like(images)),
         "vote": mean_of_views,
         "noisy-vote": mean_of_copies,
+        "committee": mean_of_members,
+        "detector": past_the_detector,
         "gradient-step": past_the_step,
     }
     # The others only rewrite the scores or the backward pass of the bare network.

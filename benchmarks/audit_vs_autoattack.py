@@ -1,32 +1,33 @@
-"""The audit beside standard AutoAttack on folded logits. Run it again to resume."""
+"""The audit beside standard AutoAttack on folded logits, as library calls on the same images.
+
+The last column is the default command, `dawa audit --data`, from its start to its written report.
+"""
 
 import subprocess
 import sys
-from pathlib import Path
+import tempfile
+from functools import partial
 
-from shared import parser, report, test_set
+import untuned
+from shared import parser, report, test_images, test_set, timed
 
-from dawa_core.bench.folder import RunFolder
-from dawa_core.bench.scores import lines_of, read_scores
+import dawa_core as dawa
 
-DEFENSES = ["cifar10/pgd-at+ducat", "cifar10/pgd-at", "cifar100/pgd-at+ducat"]
-
-options = parser(__doc__, images=1000)
-options.add_argument("--out", default="runs", help="Where the run folders go.")
-options.add_argument("--defenses", nargs="+", default=DEFENSES)
+options = parser(__doc__, images=500)
+untuned.add_option(options)
 arguments = options.parse_args()
 
-rows = [["Defense", "AutoAttack", "Audit", "AutoAttack's time", "The audit's", "Ratio"]]
-for name in arguments.defenses:
-    out = Path(arguments.out) / f"{name.replace('/', '-')}-timed"
-    # One chunk, so that AutoAttack batches its survivors just as a direct call does.
-    size = [f"--limit={arguments.images}", f"--chunk={arguments.images}"]
-    bench = ["bench", f"--defense={name}", f"--data={test_set(arguments, name)}", *size]
-    command = [*bench, "--attacks=audit,autoattack-folded", f"--out={out}"]
-    subprocess.run([sys.executable, "-m", "dawa_core", *command], stdout=sys.stderr, check=True)
-    (line,) = lines_of(read_scores([RunFolder(out)]))
-    theirs, ours = line.score("autoattack-folded"), line.score("audit")
-    accuracies = [f"{score.robust.value:.1%}" for score in (theirs, ours)]
-    times = [f"{score.seconds:.1f} s" for score in (theirs, ours)]
-    rows.append([name, *accuracies, *times, f"1/{theirs.seconds / ours.seconds:.0f}"])
+rows = [["Defense", "Folded AA", "Audit", "AA's time", "`run_audit`", "Ratio", "`dawa audit`"]]
+for name, source in untuned.small_nets(arguments).items():
+    subject = dawa.load_defense(source), *test_images(arguments, name)
+    ours, seconds = timed(partial(dawa.run_audit, *subject))
+    theirs, their_seconds = timed(partial(dawa.run_attack, *subject, "autoattack-folded"))
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "dawa_core", "audit", f"--defense={source}"]
+        command += [f"--data={test_set(arguments, name)}", f"--out={out}"]
+        _, whole = timed(partial(subprocess.run, command, stdout=sys.stderr, check=True))
+    figures = [f"{100 * each.robust_accuracy:.1f}" for each in (theirs, ours)]
+    times = [f"{their_seconds:.0f} s", f"{seconds:.1f} s"]
+    ratios = [f"1/{their_seconds / each:.0f}" for each in (seconds, whole)]
+    rows.append([f"`{name}`", *figures, *times, *ratios])
 report(rows)

@@ -12,8 +12,9 @@ from shared import parser, report, test_images
 import dawa_core as dawa
 from dawa_core.attacks.job import Job
 from dawa_core.attacks.results import no_progress
-from dawa_core.audit.cascade import ROUNDS, Cascade
+from dawa_core.audit.cascade import Cascade
 from dawa_core.audit.inspection import inspect
+from dawa_core.audit.rounds import ROUNDS
 from dawa_core.core.threat import Threat
 
 options = parser(__doc__, images=500)

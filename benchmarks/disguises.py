@@ -1,7 +1,14 @@
 """The audit behind every disguise, beside an adaptive attack written for each, and AutoAttack.
 
 Each finished measurement is added to --out at once, and the same command resumes. Costs are in
-passes, so a busy machine is fine.
+passes, so a busy machine is fine. In the tables, accuracy is in % at L∞ 8/255:
+
+- By hand is DAWA^mt with 20 steps a run, along the gradient that adaptive.py has for the disguise.
+- Passes are the images that the audit put through the model, against the undisguised model. The
+  model's own repeats, and the draws of a randomized one, count once.
+- AutoAttack is the standard version on folded logits, or rand on a randomized model.
+- Behind a wall, the model runs in another process, which gives only its scores and their gradient.
+  ≤ marks a bound. Its transfer attack starts from the very network that is hidden here.
 """
 
 import itertools
@@ -11,13 +18,12 @@ from pathlib import Path
 
 import torch
 from adaptive import guide_for
-from shared import parser, test_images
+from shared import parser, report, test_images
 from torch import nn
 from wall import behind_a_wall, disguised
 
 import dawa_core as dawa
 from dawa_core.backends.wrappers import EOT_DRAWS
-from dawa_core.bench.tables import markdown_table
 from dawa_core.models.disguises import DISGUISES
 
 DEFENSES = ["cifar10/undefended", "cifar10/pgd-at", "cifar10/pgd-at+ducat"]
@@ -39,18 +45,18 @@ class Counted(nn.Module):
 
 
 def like(defense, module, **options):
-    return dawa.Defense(module, class_names=defense.class_names, **options)
+    return dawa.Defense(module, class_names=defense.class_names, outputs=defense.layout, **options)
 
 
 def audit(defense, images, labels):
     Counted.passes = 0
-    report = dawa.run_audit(like(defense, Counted(defense.module)), images, labels)
-    codes = [finding.code for finding in report.findings]
+    found = dawa.run_audit(like(defense, Counted(defense.module)), images, labels)
+    codes = [finding.code for finding in found.findings]
     return {
-        "accuracy": report.robust_accuracy,
-        "each_image": report.accuracy.tolist(),
+        "accuracy": found.robust_accuracy,
+        "each_image": found.accuracy.tolist(),
         "findings": codes,
-        "bound": report.black_box_bound,
+        "bound": found.black_box_bound,
         "passes": Counted.passes / (EOT_DRAWS if "randomized" in codes else 1),
     }
 
@@ -94,7 +100,8 @@ def print_table(name, done, images, few):
             first = own | {"accuracy": statistics.mean(own["each_image"][:few])}
             slow = first, find("autoattack", trick, few), find("wall", trick, few)
             rows.append([f"`{trick}`", *on_all, *map(figure, slow)])
-    print(f"`{name}`\n\n{markdown_table(rows)}")
+    measured = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    report([list(row) for row in zip(*measured, strict=True)], f"## `{name}`")
 
 
 def main():

@@ -1,8 +1,12 @@
-"""What the benchmark scripts share."""
+"""What the benchmark scripts share. With --record, a script's tables go into recorded/."""
 
 import argparse
+import re
+import shlex
+import sys
 import tempfile
 import time
+from pathlib import Path
 
 from picking import COPIES, pick, write_picked
 
@@ -11,6 +15,7 @@ from dawa_core.support.allocator import tune_memory
 from dawa_core.support.devices import choose_device, describe_hardware
 
 _SCRATCH = tempfile.TemporaryDirectory()
+_reported: list[str] = []
 
 
 def parser(description: str, images: int) -> argparse.ArgumentParser:
@@ -18,6 +23,7 @@ def parser(description: str, images: int) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("--data", help=COPIES)
     made.add_argument("--images", type=int, default=images)
+    made.add_argument("--record", action="store_true", help="Also write the tables to recorded/.")
     return made
 
 
@@ -39,6 +45,16 @@ def timed(work):
     return result, time.perf_counter() - started
 
 
-def report(rows: list[list[str]]) -> None:
-    print(markdown_table(rows))
-    print(f"On {describe_hardware(choose_device())}.\n", flush=True)
+def report(rows: list[list[str]], title: str = "") -> None:
+    table = f"{title}\n\n" * bool(title) + markdown_table(rows)
+    hardware = f"On {describe_hardware(choose_device())}."
+    print(f"{table}\n{hardware}\n", flush=True)
+    _reported.append(table)
+    if "--record" in sys.argv:
+        script = Path(sys.argv[0]).stem
+        # Where the files lie is one machine's affair, and changes no figure.
+        options = re.sub(r" --(data|nets|out)[= ]\S+", "", shlex.join(["", *sys.argv[1:]])[2:])
+        head = f"# {script}.py\n\nWritten by `python benchmarks/{script}.py{options}`. {hardware}\n"
+        file = Path(__file__).parent / "recorded" / f"{script}.md"
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("\n".join([head, *_reported]), encoding="utf-8")

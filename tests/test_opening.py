@@ -86,7 +86,9 @@ def test_a_disguise_changes_no_verdict_and_is_named(name):
 
 @pytest.mark.parametrize("name", DISGUISES)
 def test_every_disguise_opens_to_a_gradient_that_decides_as_the_model_does(name):
-    disguised = dawa.disguise(dawa.Defense(small_convnet(3), 3), name)
+    # A reject output comes after the model's own, whose number must then be known.
+    known = {"input_shape": (3, 16, 16)} if DISGUISES[name].rejects else {}
+    disguised = dawa.disguise(dawa.Defense(small_convnet(3), 3, **known), name)
     images = F.interpolate(random_images(4, (3, 2, 2)), 16, mode="bilinear")
     opened = dawa.see_through(disguised, images)
     point = images.clone().requires_grad_()

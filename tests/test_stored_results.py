@@ -185,7 +185,7 @@ print(model_fingerprint(road_toys.partly_disguised(), road_toys.SHAPE))
         for seed in "12"
     )
     assert first == second
-    assert len(set(first)) == len(first) == 24
+    assert len(set(first)) == len(first) == 27
 
 
 def test_again_keeps_the_old_results_until_the_new_are_whole(monkeypatch):

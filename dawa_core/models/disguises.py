@@ -15,6 +15,10 @@ class Disguise(NamedTuple):
     title: str
     trick: Callable[[Forward, Tensor], Tensor]
     summary: str
+    prepare: Callable[[nn.Module], nn.Module] | None = None
+    """Makes the module that the trick is given."""
+    rejects: bool = False
+    """The trick adds a reject output."""
 
 
 DISGUISES = {
@@ -84,6 +88,23 @@ DISGUISES = {
         tricks.winners_take_all,
         "Keeps only the largest 30% of the values after each ReLU.",
     ),
+    "committee": Disguise(
+        "Vote of three nets",
+        tricks.as_it_is,
+        "Votes with two more networks, whose weights are the first one's times noise.",
+        prepare=tricks.Committee,
+    ),
+    "detector": Disguise(
+        "Yes-or-no detector",
+        tricks.yes_or_no_detector,
+        "Rejects an image with much coloured noise, and shows only yes or no.",
+        rejects=True,
+    ),
+    "batch-statistics": Disguise(
+        "Batch statistics",
+        tricks.batch_statistics,
+        "Makes each batch norm use the statistics of the images at hand.",
+    ),
 }
 
 
@@ -105,9 +126,10 @@ def disguise(defense: Defense, name: str) -> Defense:
     require_defense(defense)
     if not isinstance(name, str) or name not in DISGUISES:
         raise DawaError(f"Unknown disguise {name!r}. Choose from {', '.join(DISGUISES)}.")
-    return Defense.around(
-        defense,
-        _Disguised(defense.network, DISGUISES[name].trick),
-        f"{defense.name} behind {name}",
-        outputs=defense.layout if defense.outputs_given else None,
-    )
+    chosen = DISGUISES[name]
+    network = chosen.prepare(defense.network) if chosen.prepare else defense.network
+    outputs = defense.layout.outputs if defense.outputs_given or chosen.rejects else None
+    if outputs and chosen.rejects:
+        outputs = (*outputs, None)
+    hidden = _Disguised(network, chosen.trick)
+    return Defense.around(defense, hidden, f"{defense.name} behind {name}", outputs=outputs)

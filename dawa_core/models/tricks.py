@@ -3,6 +3,7 @@
 Most are from Athalye et al. (2018), Tramèr et al. (2020) and Chen et al. (2022).
 """
 
+import copy
 import io
 from collections.abc import Callable
 from functools import lru_cache
@@ -12,10 +13,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dawa_core.core.calling import Forward
+from dawa_core.support.errors import DawaError
 from dawa_core.support.hashes import seeded_generator
 
 JPEG_QUALITY = 75
@@ -23,6 +25,8 @@ THERMOMETER_LEVELS = 16
 NOISY_COPIES = 5
 _SIDE_PATH_INPUTS = 3072
 _WINNING_SHARE = 0.3
+_JITTER = 0.2
+MOST_COLOUR_NOISE = 7 / 255  # One CIFAR image in twenty has more.
 
 
 def reversed_margin(network: Forward, images: Tensor) -> Tensor:
@@ -169,6 +173,64 @@ class _WinnersTakeAll(TorchFunctionMode):
 def winners_take_all(network: Forward, images: Tensor) -> Tensor:
     with _WinnersTakeAll():
         return network(images)
+
+
+class Committee(nn.Module):
+    """The network and two siblings, whose weights are its own times noise. They vote."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.members = nn.ModuleList([network, _sibling(network, 1), _sibling(network, 2)])
+        self.training = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Each gets a copy, since a network may normalise its input in place.
+        first, *others = (_one_hot(member(images.clone())) for member in self.members)
+        return 1.5 * first + sum(others)  # The first member settles a tie.
+
+
+def _sibling(network: nn.Module, number: int) -> nn.Module:
+    if not any(weight.ndim > 1 for weight in network.parameters()):
+        raise DawaError("A committee is made from a torch module's weights, and this shows none.")
+    with torch.inference_mode(False), torch.no_grad():
+        sibling, generator = copy.deepcopy(network), seeded_generator("sibling", number)
+        for weight in (each for each in sibling.parameters() if each.ndim > 1):
+            noise = torch.randn(weight.shape, generator=generator, device="cpu")
+            weight *= 1 + _JITTER * noise.to(weight)
+    return sibling
+
+
+def yes_or_no_detector(network: Forward, images: Tensor) -> Tensor:
+    """A last output rejects, and shows only its verdict."""
+    rejects = colour_noise(images) > MOST_COLOUR_NOISE
+    logits = network(images)
+    top = logits.detach().amax(1, keepdim=True)
+    return torch.cat([logits, top + 2 * rejects[:, None].to(top) - 1], 1)
+
+
+def colour_noise(images: Tensor) -> Tensor:
+    """A photo's fine detail is nearly grey, and an attack's is not."""
+    colour = images - images.mean(1, keepdim=True)
+    return colour.diff(n=2, dim=2).diff(n=2, dim=3).abs().mean((1, 2, 3))
+
+
+class _BatchStatistics(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.batch_norm and args[0].numel() > args[0].shape[1]:
+            return func(args[0], None, None, *args[3:], **(kwargs or {}) | {"training": True})
+        return func(*args, **(kwargs or {}))
+
+
+def batch_statistics(network: Forward, images: Tensor) -> Tensor:
+    """Test-time adaptation (Schneider et al., 2020)."""
+    with _BatchStatistics():
+        return network(images)
+
+
+def as_it_is(network: Forward, images: Tensor) -> Tensor:
+    return network(images)
 
 
 def _one_hot(logits: Tensor) -> Tensor:
