@@ -196,7 +196,7 @@ def _sibling(network: nn.Module, number: int) -> nn.Module:
         sibling, generator = copy.deepcopy(network), seeded_generator("sibling", number)
         for weight in (each for each in sibling.parameters() if each.ndim > 1):
             noise = torch.randn(weight.shape, generator=generator, device="cpu")
-            weight *= 1 + _JITTER * noise.to(weight)
+            weight.mul_(1 + _JITTER * noise.to(weight))
     return sibling
 
 
