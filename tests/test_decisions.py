@@ -17,6 +17,7 @@ import dawa_core as dawa
 from dawa_core.attacks.job import Job
 from dawa_core.attacks.results import no_progress
 from dawa_core.audit import doubting, whole_batches
+from dawa_core.audit.checks import Checks
 from dawa_core.audit.run import make_audit
 from dawa_core.core.memory import Forgetful
 from dawa_core.core.threat import Threat
@@ -213,6 +214,7 @@ def test_a_model_that_trains_itself_is_audited_and_left_as_it_was():
 
     report = audit(adapting)
     assert (report.robust.tolist(), "stateful" in codes(report)) == (HOLDS, True)
+    assert not report.black_box_bound
     for weight, before in zip(network.parameters(), NETWORK.parameters(), strict=True):
         assert (weight.equal(before), weight.requires_grad, weight.grad) == (True, True, None)
 
@@ -231,6 +233,7 @@ def test_batch_statistics_are_attacked_in_the_batch_that_is_judged():
         step = 0.02 * torch.autograd.grad(loss, by_hand)[0].sign()
         by_hand = (by_hand.detach() + step).clamp(images - 0.1, images + 0.1).clamp(0, 1)
     assert "batch-dependent" in codes(report)
+    assert report.stages[0].broken == (~report.robust).sum()
     assert torch.equal(network(report.adversarial).argmax(1) == labels, report.robust)
     assert report.robust.sum() <= (network(by_hand).argmax(1) == labels).sum() < 20
 
@@ -344,3 +347,45 @@ def test_a_models_own_log_loses_nothing():
 def test_a_model_with_no_weights_yet_is_refused():
     with pytest.raises(dawa.DawaError, match="lazy layers"):
         audit(nn.Sequential(nn.Flatten(), nn.LazyLinear(2)))
+
+
+def test_a_committee_has_three_different_heads_and_leaves_the_network_alone():
+    before = copy.deepcopy(NETWORK.state_dict())
+    committee = dawa.disguise(dawa.Defense(NETWORK, 2), "committee")
+    members = committee.module.network.members
+    needs = torch.stack([lead(each, CANDIDATES) / reach(each) for each in members], 1)
+    assert (needs[:, 0] != needs[:, 1]).all()
+    # The second easiest decides, and holds an image even if it has the budget to itself.
+    need = needs.median(1).values.where((needs > 0).all(1), torch.nan)
+    images = torch.cat([CANDIDATES[need < 0.6][:6], CANDIDATES[need > 1.1][:6]])
+    report = dawa.run_audit(committee, images, [0] * 12, EPS)
+    assert (report.robust.tolist(), report.anatomy.voters) == (HOLDS, 3)
+    assert all(torch.equal(before[name], now) for name, now in NETWORK.state_dict().items())
+    with pytest.raises(dawa.DawaError, match="shows none"):
+        dawa.disguise(dawa.Defense(lambda images: NETWORK(images), 2), "committee")
+
+
+def test_the_detector_disguise_stops_pgd_and_not_the_audit(gallery):
+    guarded = dawa.disguise(dawa.load_defense("cifar10/undefended"), "detector")
+    pgd, report = (
+        dawa.run_attack(guarded, *gallery, "pgd", steps=5),
+        dawa.run_audit(guarded, *gallery),
+    )
+    assert report.anatomy.gates == 1
+    assert report.robust.sum() == 0 < pgd.robust.sum()
+
+
+def test_the_batch_statistics_disguise_changes_no_running_statistics():
+    network = small_convnet(2)
+    before = copy.deepcopy(network.state_dict())
+    adapting = dawa.disguise(dawa.Defense(network, 2), "batch-statistics")
+    assert torch.allclose(adapting.logits(IMAGES), copy.deepcopy(network).train()(IMAGES))
+    assert "batch-dependent" in codes(dawa.run_audit(adapting, IMAGES, [0] * 12, EPS))
+    assert all(torch.equal(before[name], now) for name, now in network.state_dict().items())
+
+
+def test_a_gradient_that_fails_a_check_but_makes_the_breaks_is_called_rough(monkeypatch):
+    monkeypatch.setattr(Checks, "poor_guide", lambda _: "Noise did as well.")
+    report = audit(NETWORK)
+    assert (codes(report), report.black_box_bound) == ({"rough-gradient"}, True)
+    assert report.findings[0].evidence.endswith("made 6 of the 6 breaks.")

@@ -162,3 +162,23 @@ def test_the_audit_stacks_draws_only_where_the_rows_of_a_batch_share_none(shared
     assert answer.gradient.shape == job.data.pixels.shape
     nearest = torch.cdist(answer.logits.cpu(), noiseless).argmin(1)
     assert nearest.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_one_draw_for_a_whole_batch_from_a_generator_of_its_own_is_seen(seed):
+    chooser, networks = random.Random(seed), (linear(3), linear(3, seed=1))
+    defense = dawa.Defense(lambda images: chooser.choice(networks)(images), 3)
+    assert defense.is_randomized(random_images(4))
+
+
+@pytest.mark.parametrize(("copies", "passes"), [(1, 10), (4, 3), (16, 1)])
+def test_a_models_own_draws_count_towards_the_ten(copies, passes):
+    network, images = linear(3), random_images(4)
+
+    def vote(images):
+        winners = (network(NOISES["torch"](images)).argmax(1) for _ in range(copies))
+        return sum(torch.nn.functional.one_hot(each, 3) for each in winners).float()
+
+    job = Job.of(dawa.Defense(vote, 3), images, network(images).argmax(1))
+    model = inspect(job, job.order).job.model
+    assert (model.guide(seed=0).passes, model.real_model(seed=0).passes) == (passes, 10)

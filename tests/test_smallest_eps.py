@@ -5,6 +5,8 @@ import torch
 from toys import GREY, Wrapped, linear, random_images, trap
 
 import dawa_core as dawa
+from dawa_core.attacks.job import Job
+from dawa_core.attacks.results import no_progress
 from dawa_core.audit import rivals, searching, smallest_eps, stages
 from dawa_core.audit.run import Audit
 
@@ -67,3 +69,13 @@ def test_the_curve_and_a_figure_at_eps_never_disagree(stronger, monkeypatch):
     report = dawa.run_audit(*subject, eps)
     assert 0 < expected.sum() < len(expected)
     assert report.robust.tolist() == (report.smallest_eps > eps).tolist() == expected.tolist()
+
+
+def test_a_reports_brief_search_is_near_the_whole_one_for_a_quarter_of_its_gradients(gallery):
+    defense = dawa.load_defense("cifar10/pgd-at")
+    whole = dawa.find_smallest_eps(defense, *gallery)
+    brief = Audit(full=True).run(Job.of(defense, *gallery), no_progress)
+    right = whole.eps > 0
+    assert (brief.smallest_eps[right] / whole.eps[right]).median() < 1.02
+    (stage,) = (each for each in brief.stages if each.name == "Smallest ε")
+    assert stage.gradients < whole.gradients.sum() / 4

@@ -56,6 +56,8 @@ def try_other_approaches(audit: AuditState, progress: Progress) -> None:
         return
     ascending = closeness[hopeful].sort().values.tolist()
     frontier = {each: max(each.sure, *ascending[: each.first]) for each in (_LONG, _SHORT)}
+    # The convergence check's steps are long ones too.
+    frontier[_LONG] = _beyond(frontier[_LONG], closeness[audit.searched.robust & ~audit.standing])
     untried = {each: hopeful & (closeness <= each.furthest) for each in frontier}
     done = 0.0
     while True:
@@ -69,9 +71,13 @@ def try_other_approaches(audit: AuditState, progress: Progress) -> None:
         found = audit.attack(_TITLE, partial(_search, audit, due), rows, watch)
         by_long_steps = found.details["by_long_steps"]
         for each, won in {_LONG: by_long_steps, _SHORT: ~by_long_steps}.items():
-            breaks = closeness[due[each] & won & ~audit.standing].tolist()
-            frontier[each] = max([frontier[each], *(_BEYOND_ITS_BREAKS * at for at in breaks)])
+            frontier[each] = _beyond(frontier[each], closeness[due[each] & won & ~audit.standing])
             untried[each] &= ~due[each]
+
+
+def _beyond(frontier: float, breaks: Tensor) -> float:
+    """How far an approach goes, once it has broken images of this closeness."""
+    return max([frontier, *(_BEYOND_ITS_BREAKS * breaks).tolist()])
 
 
 def _search(

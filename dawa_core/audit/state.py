@@ -78,7 +78,8 @@ class AuditState:
         own = Outcomes.pending(len(self.job))
         for chunk, part in sweep.run(partial(self._in_time, search), rows, size, progress):
             own.absorb(chunk, part)
-            before = self.outcomes.robust[chunk]
+            first = self.outcomes.verdict.is_pending[chunk] & part.verdict.clean_correct
+            before = self.outcomes.robust[chunk] | first
             self.outcomes.absorb(chunk, replace(part, details={}, leads=None, warnings=[], log=[]))
             if not part.stages and (part.gradients + part.queries).any():
                 record = StageRecord(

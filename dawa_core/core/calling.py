@@ -146,8 +146,12 @@ class SafeCall:
     def varies(self, images: Tensor) -> bool:
         """Whether repeated calls on these images differ by more than rounding."""
         call = self.seeded("randomized?")
-        first = call.in_batches(images).nan_to_num(0, 0, 0)
-        rounding = 1e-5 * first.abs().amax(1, keepdim=True)
-        # A model that draws may change its answer only now and then.
-        repeats = (call.in_batches(images) for _ in range(8 if call.has_drawn else 1))
-        return any(((each.nan_to_num(0, 0, 0) - first).abs() > rounding).any() for each in repeats)
+
+        def differs(batch: Tensor, repeats: int) -> bool:
+            answers = (call.in_batches(batch).nan_to_num(0, 0, 0) for _ in range(1 + repeats))
+            first = next(answers)
+            rounding = 1e-5 * first.abs().amax(1, keepdim=True)
+            return any(((each - first).abs() > rounding).any() for each in answers)
+
+        # It may change its answer only now and then, also by a generator that we cannot see.
+        return differs(images, 1) or differs(images if call.has_drawn else images[:1], 8)

@@ -123,6 +123,8 @@ class View(nn.Module):
         parts = []
         for head in self.core.heads:
             calls = [each.scores for each in shadow.readouts if each.layer == head.layer]
+            if self.merge is Merge.LAST:  # The model may have overwritten their weights since.
+                calls[:-1] = [each.detach() for each in calls[:-1]]
             if calls and sum(map(len, calls)) % len(images) == 0:
                 scores = by_image(torch.cat(calls).float(), len(images), head.rows)
                 parts.append(scores[:, -1] if self.merge is Merge.LAST else scores.mean(1))
