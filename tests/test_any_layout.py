@@ -69,7 +69,12 @@ def test_rearranging_the_outputs_with_their_layout_changes_no_verdict(flagship, 
     order = shuffled([*range(20), 3, 8, 18, 16])
     module = Wrapped(flagship.module, after=lambda logits: logits[:, order])
     rearranged = dawa.Defense(module, outputs=[output % 10 for output in order])
-    before, after = (dawa.run_audit(defense, *gallery).robust for defense in (flagship, rearranged))
+    # Rounding decides an image that lies on the boundary, so ε goes where none is near it.
+    distances = dawa.find_smallest_eps(flagship, *gallery).eps.sort().values
+    distances = distances[(distances > EPS / 2) & (distances < 2 * EPS)]
+    widest = int((distances[1:] / distances[:-1]).argmax())
+    eps = float(distances[widest : widest + 2].mean())
+    before, after = (dawa.run_audit(each, *gallery, eps).robust for each in (flagship, rearranged))
     assert before.any()
     assert torch.equal(before, after)
 

@@ -1,7 +1,7 @@
 import json
 import lzma
 import subprocess
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import exp, log
 
 import numpy as np
@@ -19,7 +19,7 @@ from dawa_core.models.storage import load_network, read_card
 from dawa_core.support.hashes import weight_hash
 from dawa_core.training import objectives
 from dawa_core.training.batches import crop_and_flip
-from dawa_core.training.recipes import TrainingSettings
+from dawa_core.training.recipes import RECIPES, TrainingSettings
 from dawa_core.training.trainer import Trainer
 
 CLEAN, ATTACKED = [0.5, 0.1, 0.3, 0.1], [0.2, 0.25, 0.5, 0.05]
@@ -125,7 +125,11 @@ def train(data, out, method, **options):
 
 
 @pytest.mark.parametrize("method", [name for name in objectives.METHODS if "+reject" not in name])
-def test_every_method_learns_and_writes_a_file_that_loads(method, shades, tmp_path):
+def test_every_method_learns_and_writes_a_file_that_loads(method, shades, tmp_path, monkeypatch):
+    # At rates that suit CIFAR, the logits of so easy a task explode, and rounding decides the rest.
+    quick = RECIPES["quick"]
+    first, late = (replace(each, learning_rate=0.005) for each in (quick.first, quick.late))
+    monkeypatch.setitem(RECIPES, "quick", replace(quick, first=first, late=late))
     state = torch.get_rng_state()
     defense, data = (
         train(shades, tmp_path / "model.safetensors", method, epochs=5),
