@@ -13,7 +13,7 @@ def straight_through(changed, images):
 def guide_for(trick, plain):
     """A function from images to logits, with a gradient worth following."""
     network = plain.module
-    committee = tricks.Committee(network)
+    committee = tricks.Committee(plain)
 
     def past_the_preprocessing(images):
         changed = DISGUISES[trick].trick(lambda x: x, images.detach())

@@ -59,4 +59,4 @@ except DawaError:
         raise
     banner(Sentence(None, "The attack cannot start.", "It has no gradient. Switch on See through."))
 
-st.expander("How to read this").markdown(how_to_read(Vocabulary.of(defense.open())))
+st.expander("How to read this").markdown(how_to_read(Vocabulary.of(disguised.open())))

@@ -283,7 +283,7 @@ def test_a_network_that_was_trained_to_reject_passes_the_gradient_checks():
     job = Job.of(ref.open(), *stacked(gallery_samples(ref)))
     state = make_audit(None, "Linf", 0, "standard").begin(job)
     with job.computing():
-        assert doubting._check(state, state.among(job.clean.attackable)[:8]) == (None, 0)
+        assert doubting._check(state, state.among(job.clean.attackable)[:8]) == (None, None, 0)
 
 
 def test_a_rejecting_model_that_reverses_its_gradient_fails_them():

@@ -80,3 +80,23 @@ def test_one_that_breaks_goes_further_in_any_order_and_chunks(linear_case, monke
     chunked = audit.outcomes(backwards, no_progress, Store(chunk=16))
     assert torch.equal(chunked.robust.flip(0), holds)
     assert approaches_of(chunked).attacked == approaches_of(whole).attacked
+
+
+def test_one_nan_in_a_gradient_stops_only_its_own_pixel():
+    gradient, move = GRADIENTS[0].clone(), DampedMove()
+    gradient[:, 0, 0, 0] = torch.nan
+    at = Point(torch.zeros_like(gradient), gradient, gradient.sign(), lambda x: x)
+    x, _ = move.step(at, move.memory(at.x), move.rates(torch.tensor(0), STEPS, eps=1))
+    assert torch.equal(x.sign(), gradient.sign())
+
+
+def test_short_steps_find_a_break_that_long_ones_jump_over():
+    def wary(images):
+        """Class 1 wins at half the budget, and nothing leads back there from further out."""
+        shift = (images - 0.5).mean((1, 2, 3)) / 0.1
+        calm = ((images - 0.5).abs().amax((1, 2, 3)) < 0.07).float()
+        return torch.stack([1 + 0 * shift, 2 * shift * calm - 0.1, 0.9 * shift - 0.05], 1)
+
+    report = dawa.run_audit(dawa.Defense(wary, 3), torch.full((3, 16, 16), 0.5), 0, eps=0.1)
+    assert [stage.name for stage in report.stages if stage.broken] == ["Other approaches"]
+    assert report.verdict.prediction == 1

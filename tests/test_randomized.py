@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,8 +9,12 @@ from toys import Wrapped, linear, random_images
 import dawa_core as dawa
 from dawa_core.attacks import losses
 from dawa_core.attacks.job import Job
+from dawa_core.attacks.results import no_progress
+from dawa_core.audit.checks import Checks
 from dawa_core.audit.inspection import inspect
+from dawa_core.audit.run import make_audit
 from dawa_core.core.goal import Goal
+from dawa_core.core.threat import Threat
 from dawa_core.data.gallery import load_gallery
 from dawa_core.models.self_ensemble import CrossMax, MultiResolution
 
@@ -171,14 +176,30 @@ def test_one_draw_for_a_whole_batch_from_a_generator_of_its_own_is_seen(seed):
     assert defense.is_randomized(random_images(4))
 
 
-@pytest.mark.parametrize(("copies", "passes"), [(1, 10), (4, 3), (16, 1)])
-def test_a_models_own_draws_count_towards_the_ten(copies, passes):
+@pytest.mark.parametrize(
+    ("copies", "shared", "passes"), [(1, False, 10), (5, False, 2), (16, False, 1), (10, True, 10)]
+)
+def test_a_models_own_draws_count_towards_the_ten(copies, shared, passes):
     network, images = linear(3), random_images(4)
 
     def vote(images):
-        winners = (network(NOISES["torch"](images)).argmax(1) for _ in range(copies))
+        once = NOISES["torch"](images)
+        views = (once + n / 1000 if shared else NOISES["torch"](images) for n in range(copies))
+        winners = (network(view).argmax(1) for view in views)
         return sum(torch.nn.functional.one_hot(each, 3) for each in winners).float()
 
     job = Job.of(dawa.Defense(vote, 3), images, network(images).argmax(1))
-    model = inspect(job, job.order).job.model
-    assert (model.guide(seed=0).passes, model.real_model(seed=0).passes) == (passes, 10)
+    opened = inspect(job, job.order).job
+    assert (opened.model.guide(0).passes, opened.model.real_model(0).passes) == (passes, 10)
+    slopes = Checks(opened, Threat(), job.batch(), seed=0).slopes()
+    assert slopes.tolist() == pytest.approx([1] * 4, abs=0.05)
+
+
+def test_a_reports_brief_search_reaches_the_boundary_of_a_randomized_model():
+    network, images = linear(3), random_images(6, low=0.4, high=0.6)
+    labels = network(images).argmax(1)
+    noisy = dawa.Defense(Wrapped(network, before=lambda x: x + 1e-4 * torch.randn_like(x)), 3)
+    exact = dawa.find_smallest_eps(dawa.Defense(network, 3), images, labels).eps
+    report = make_audit(1e-4, "Linf", 0, "standard")
+    found = replace(report, full=True).run(Job.of(noisy, images, labels), no_progress).smallest_eps
+    assert (found / exact).median() < 1.05

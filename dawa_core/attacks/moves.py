@@ -56,7 +56,8 @@ class DampedMove:
 
     def step(self, at: Point, memory: Tensors, rates: Tensors) -> tuple[Tensor, Tensors]:
         (m, v), (size, share_of_m, share_of_v) = memory, rates
-        g = (at.gradient / at.gradient.abs().mean((1, 2, 3), keepdim=True)).nan_to_num_(0, 0, 0)
+        g = at.gradient.nan_to_num(0, 0, 0)
+        g = (g / g.abs().mean((1, 2, 3), keepdim=True)).nan_to_num_(0, 0, 0)
         m, v = m.lerp(g, share_of_m), v.lerp(g * g, share_of_v)
         return at.project(at.x + size * m / v.sqrt().clamp_(min=1e-12)), (m, v)
 

@@ -39,9 +39,10 @@ _BORDERLINE, _RESTARTS = 0.008, 3
 _LIKELIEST_CLASSES = 2
 
 _TITLE = "Other approaches"
-_SCOUT = Round(_TITLE, 8, move=PaperMove(0.12), start="clean")
-_BOTH = Round(_TITLE, 50, 0.22, PaperMove(0.1), start="clean", restarts=_RESTARTS)
-_FINISH = Round(_TITLE, 30, 0.015, DampedMove(0.25), exact=True)
+_round = partial(Round, _TITLE, at_once=True)
+_SCOUT = _round(8, move=PaperMove(0.12), start="clean")
+_BOTH = _round(50, 0.22, PaperMove(0.1), start="clean", restarts=_RESTARTS)
+_FINISH = _round(30, 0.015, DampedMove(0.25), exact=True)
 
 
 def try_other_approaches(audit: AuditState, progress: Progress) -> None:
@@ -59,7 +60,8 @@ def try_other_approaches(audit: AuditState, progress: Progress) -> None:
     # The convergence check's steps are long ones too.
     frontier[_LONG] = _beyond(frontier[_LONG], closeness[audit.searched.robust & ~audit.standing])
     untried = {each: hopeful & (closeness <= each.furthest) for each in frontier}
-    done = 0.0
+    # An image has several pairs at work, so fewer images go at a time.
+    done, size = 0.0, max(1, audit.store.chunk_size(audit.job) // 2)
     while True:
         due = {
             each: untried[each] & audit.standing & (closeness <= frontier[each])
@@ -68,7 +70,7 @@ def try_other_approaches(audit: AuditState, progress: Progress) -> None:
         if not len(rows := audit.among(due[_LONG] | due[_SHORT])):
             return
         watch = span(progress, done, done := (1 + done) / 2)
-        found = audit.attack(_TITLE, partial(_search, audit, due), rows, watch)
+        found = audit.attack(_TITLE, partial(_search, audit, due), rows, watch, size)
         by_long_steps = found.details["by_long_steps"]
         for each, won in {_LONG: by_long_steps, _SHORT: ~by_long_steps}.items():
             frontier[each] = _beyond(frontier[each], closeness[due[each] & won & ~audit.standing])
@@ -95,7 +97,8 @@ def _search(
     long, short = due[_LONG][places], due[_SHORT][places].to(device)
     again = (long & (closeness < _BORDERLINE)).repeat(_RESTARTS - 1)
     long_pairs = torch.cat([long, again]).nonzero()[:, 0].to(device)
-    short_pairs = _RESTARTS * len(best) + (short & (best != likeliest.T)).flatten().nonzero()[:, 0]
+    is_other = (best != likeliest.T) | (likeliest.shape[1] == 1)
+    short_pairs = _RESTARTS * len(best) + (short & is_other).flatten().nonzero()[:, 0]
     try:
         cascade.run(_SCOUT, part_of(progress, 0, 3), short_pairs)
         both = torch.cat([long_pairs, cascade.choose(_BOTH)])

@@ -173,7 +173,7 @@ class Cascade:
         size = _BATCHES_IN_A_GROUP * self.fast.batcher.size
         if pairs.is_cpu:  # Each pair costs it time, and one group's breaks spare the next.
             size = min(size, max(len(self.batch.labels), _LEAST_GROUP))
-        groups = pairs.split(size) if len(pairs) else ()
+        groups = pairs.split(len(pairs) if plan.at_once else size) if len(pairs) else ()
         for number, group in enumerate(groups):
             progress(number / len(groups), plan.name)
             group = group[self.found.unbroken[self.image[group]]]

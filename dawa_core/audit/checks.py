@@ -138,7 +138,7 @@ class Checks:
     def _gradient(self) -> Tensor:
         total = self._ask(self._here, gap).gradient
         assert total is not None
-        return total.nan_to_num(0, 0, 0) / self._real.passes
+        return total.nan_to_num(0, 0, 0) / self.job.model.guide(self.seed, _DRAWS).passes
 
     @cached_property
     def _walked(self) -> Walk:

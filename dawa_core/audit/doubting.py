@@ -104,6 +104,7 @@ def _deaf_to_rejects(job: Job) -> Job:
 
 def check_with_black_boxes(audit: AuditState, progress: Progress) -> None:
     """An attack that knows less should never win. It gets the closest survivors."""
+    audit.broken_by_gradients = audit.broken
     if audit.searched is None or audit.outcomes.black_box_bound or not audit.outcomes.robust.any():
         return
     opening = audit.inspection.opening
@@ -151,12 +152,10 @@ def attack_without_gradients(audit: AuditState, progress: Progress) -> None:
 
 def _give_the_gradient_its_due(audit: AuditState) -> None:
     """A gradient can fail a check and still be the best guide, as on MNIST at a large ε."""
-    outcomes, searched = audit.outcomes, audit.searched
+    outcomes, by_gradient, by_all = audit.outcomes, audit.broken_by_gradients, audit.broken
     doubts = [each for each in outcomes.findings if each.is_bound and each.code in _DOUBTS]
-    if not doubts or searched is None or audit.inspection.opening.view:
+    if not doubts or audit.inspection.opening.view:
         return
-    right = outcomes.verdict.clean_correct
-    by_gradient, by_all = (int((right & ~each.robust).sum()) for each in (searched, outcomes))
     if by_gradient < _FEWEST_BREAKS or 2 * by_gradient <= by_all:
         return
     evidence = f"{doubts[0].evidence} Yet following it made {by_gradient} of the {by_all} breaks."

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dawa_core.attacks.job import Job
 from dawa_core.audit.adapters import GradientWatch, Inset, LogOutputs, StraightThrough
-from dawa_core.audit.draws import draws_by_row
+from dawa_core.audit.draws import draws_by_row, own_draws
 from dawa_core.audit.opening.race import Opening, Race
 from dawa_core.audit.opening.view import View
 from dawa_core.audit.opening.words import opening_finding
@@ -75,7 +75,7 @@ def inspect(job: Job, rows: Tensor) -> Inspection:
 
     def through(view: View) -> Prepared:
         smooth = given.real.inside(view.of, view.layout)
-        return replace(unaided, smooth=smooth, own_draws=view.calls_averaged)
+        return replace(unaided, smooth=smooth, own_draws=own_draws(given.real, view))
 
     model, has_gradient = as_given, True
     if opening.view:

@@ -29,6 +29,8 @@ class Round:
     """Which of each image's targets, the likeliest being 0."""
     needs_reject: bool = False
     """It runs only on a model that can reject."""
+    at_once: bool = False
+    """All its pairs run side by side, so that no chunk decides which of them breaks an image."""
     restarts: int = 0
     """So many of each image's first pairs take long steps instead, each from its own start."""
 

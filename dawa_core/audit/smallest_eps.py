@@ -193,7 +193,7 @@ class _Pairs:
             if not heat.rough:
                 self._note(x, answer.broken)
             # A value at the end of [0, 1] gains nothing from a larger ε.
-            gradient = answer.gradient.nan_to_num(0, 0, 0)
+            gradient = answer.gradient.nan_to_num(0, 0, 0) / model.passes
             free = gradient * torch.where(gradient > 0, x < 1, x > 0)
             slope = (free * self.unit.steepest(free)).sum((1, 2, 3))
             estimate = self.eps + (gap(answer.logits, self.goal) / slope).nan_to_num(0, 0, 0)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from dawa_core.attacks.base import Attack
@@ -51,7 +52,11 @@ class AuditState:
     """The gap at which the label changes, on a model whose scores jump there."""
     rivals: dict[str, int] = field(default_factory=dict)
     """Each further attack that beat the audit, and on how many images."""
+    broken_by_gradients: int = 0
+    """Counted before the first black-box attack."""
     sweeps: int = 0
+    _met: dict[str, Tensor] = field(default_factory=dict)
+    """By a stage's name, the images that it has attacked. It may take several sweeps."""
 
     def among(self, wanted: Tensor) -> Tensor:
         """The places of those images, in an order that their pixels alone decide."""
@@ -61,6 +66,10 @@ class AuditState:
     def standing(self) -> Tensor:
         """Whether an attack has anything left to take from each image."""
         return self.outcomes.accuracy > 0
+
+    @property
+    def broken(self) -> int:
+        return int((self.outcomes.verdict.clean_correct & ~self.outcomes.robust).sum())
 
     def attack(
         self,
@@ -81,10 +90,12 @@ class AuditState:
             first = self.outcomes.verdict.is_pending[chunk] & part.verdict.clean_correct
             before = self.outcomes.robust[chunk] | first
             self.outcomes.absorb(chunk, replace(part, details={}, leads=None, warnings=[], log=[]))
-            if not part.stages and (part.gradients + part.queries).any():
+            if not part.stages and (attacked := part.gradients + part.queries > 0).any():
+                met = self._met.setdefault(name, torch.zeros_like(self.outcomes.robust))
+                attacked, met[chunk] = attacked & ~met[chunk], attacked | met[chunk]
                 record = StageRecord(
                     name,
-                    attacked=int(self.job.clean.attackable[chunk].sum()),
+                    attacked=int(attacked.sum()),
                     broken=int((before & ~self.outcomes.robust[chunk]).sum()),
                     gradients=int(part.gradients.sum()),
                     queries=int(part.queries.sum()),

@@ -15,7 +15,7 @@ class Disguise(NamedTuple):
     title: str
     trick: Callable[[Forward, Tensor], Tensor]
     summary: str
-    prepare: Callable[[nn.Module], nn.Module] | None = None
+    prepare: Callable[[Defense], nn.Module] | None = None
     """Makes the module that the trick is given."""
     rejects: bool = False
     """The trick adds a reject output."""
@@ -118,7 +118,7 @@ class _Disguised(nn.Module):
 
 
 def disguise(defense: Defense, name: str) -> Defense:
-    """The defense behind a trick that hides its gradient, such as `"jpeg"`.
+    """The defense behind a trick that misleads standard attacks, such as `"jpeg"`.
 
     The two share their weights. A `surrogate` or `smooth` output is left behind, since it would
     give the trick away.
@@ -127,7 +127,7 @@ def disguise(defense: Defense, name: str) -> Defense:
     if not isinstance(name, str) or name not in DISGUISES:
         raise DawaError(f"Unknown disguise {name!r}. Choose from {', '.join(DISGUISES)}.")
     chosen = DISGUISES[name]
-    network = chosen.prepare(defense.network) if chosen.prepare else defense.network
+    network = chosen.prepare(defense) if chosen.prepare else defense.network
     outputs = defense.layout.outputs if defense.outputs_given or chosen.rejects else None
     if outputs and chosen.rejects:
         outputs = (*outputs, None)

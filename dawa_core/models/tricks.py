@@ -1,4 +1,4 @@
-"""Published ways to look robust. Each hides a network's gradient, and makes it no stronger.
+"""Published ways to look robust. Each misleads the standard attacks on the network inside.
 
 Most are from Athalye et al. (2018), Tramèr et al. (2020) and Chen et al. (2022).
 """
@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dawa_core.core.calling import Forward
+from dawa_core.core.defense import Defense
+from dawa_core.core.layout import Layout
 from dawa_core.support.errors import DawaError
 from dawa_core.support.hashes import seeded_generator
 
@@ -178,15 +180,22 @@ def winners_take_all(network: Forward, images: Tensor) -> Tensor:
 class Committee(nn.Module):
     """The network and two siblings, whose weights are its own times noise. They vote."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, defense: Defense) -> None:
         super().__init__()
+        network, self.classes = defense.network, defense.num_classes
         self.members = nn.ModuleList([network, _sibling(network, 1), _sibling(network, 2)])
+        self.outputs = defense.layout.outputs if defense.outputs_given else None
         self.training = False
 
     def forward(self, images: Tensor) -> Tensor:
         # Each gets a copy, since a network may normalise its input in place.
-        first, *others = (_one_hot(member(images.clone())) for member in self.members)
-        return 1.5 * first + sum(others)  # The first member settles a tie.
+        first, second, third = (member(images.clone()) for member in self.members)
+        layout = (
+            Layout(self.outputs) if self.outputs else Layout.default(self.classes, first.shape[1])
+        )
+        # Two siblings that agree on a class are a majority. Otherwise the first has the say.
+        agree = layout.predict(second) == layout.predict(third)
+        return _one_hot(second).where(agree[:, None], _one_hot(first))
 
 
 def _sibling(network: nn.Module, number: int) -> nn.Module:
@@ -218,13 +227,13 @@ class _BatchStatistics(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func is F.batch_norm and args[0].numel() > args[0].shape[1]:
+        if func is F.batch_norm and len(args[0]) > 1:
             return func(args[0], None, None, *args[3:], **(kwargs or {}) | {"training": True})
         return func(*args, **(kwargs or {}))
 
 
 def batch_statistics(network: Forward, images: Tensor) -> Tensor:
-    """Test-time adaptation (Schneider et al., 2020)."""
+    """Test-time adaptation (Schneider et al., 2020). One image alone has no statistics to use."""
     with _BatchStatistics():
         return network(images)
 

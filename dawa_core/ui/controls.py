@@ -36,7 +36,7 @@ def defense(default: str | None = None, along: Mapping[str, str] | None = None) 
 
 def disguise(ref: DefenseRef, default: str = "none") -> DefenseRef:
     titles = {"none": "None"} | {name: each.title for name, each in DISGUISES.items()}
-    why = "A trick that hides the defense's gradient, and makes it no stronger."
+    why = "A published trick that misleads the standard attacks."
     name = view.select("Disguise", "disguise", titles, default, "disguise", width=175, help=why)
     return replace(ref, disguise=name if name in DISGUISES else "")
 

@@ -98,10 +98,6 @@ class View(nn.Module):
         """Equal for two views that give the same gradient."""
         return self.core, self.merge, self.passage
 
-    @property
-    def calls_averaged(self) -> int:
-        return 1 if self.merge is Merge.LAST else self.core.rows.each
-
     def of(self, module: nn.Module) -> "View":
         """The same view of another copy of the model."""
         return View(module, self.outer, *self.way)
@@ -123,8 +119,9 @@ class View(nn.Module):
         parts = []
         for head in self.core.heads:
             calls = [each.scores for each in shadow.readouts if each.layer == head.layer]
-            if self.merge is Merge.LAST:  # The model may have overwritten their weights since.
-                calls[:-1] = [each.detach() for each in calls[:-1]]
+            is_whole = calls and len(calls[-1]) == len(images) and not head.rows.interleaved
+            if self.merge is Merge.LAST and is_whole:
+                calls = calls[-1:]  # The model may have overwritten the others' weights since.
             if calls and sum(map(len, calls)) % len(images) == 0:
                 scores = by_image(torch.cat(calls).float(), len(images), head.rows)
                 parts.append(scores[:, -1] if self.merge is Merge.LAST else scores.mean(1))

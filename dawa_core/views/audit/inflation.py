@@ -35,17 +35,20 @@ class Inflation:
 def inflation(
     ref: DefenseRef, threat: Threat, seed: int, progress: Progress
 ) -> Iterator[Inflation]:
+    has_sink = ref.open().layout.has_sink  # A disguise may add one, and both get the same rows.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DawaWarning)  # A disguise is there to cause them.
-        plain = _figures(ref.bare, threat, seed, part_of(progress, 0, 2))
-        disguised = _figures(ref, threat, seed, part_of(progress, 1, 2))
-    yield Inflation(plain, disguised, len(gallery_samples(ref.bare)), ref.open().layout.has_sink)
+        plain = _figures(ref.bare, threat, seed, has_sink, part_of(progress, 0, 2))
+        disguised = _figures(ref, threat, seed, has_sink, part_of(progress, 1, 2))
+    yield Inflation(plain, disguised, len(gallery_samples(ref.bare)), has_sink)
 
 
-def _figures(ref: DefenseRef, threat: Threat, seed: int, progress: Progress) -> Figures:
+def _figures(
+    ref: DefenseRef, threat: Threat, seed: int, folded: bool, progress: Progress
+) -> Figures:
     defense, (images, labels) = ref.open(), stacked(gallery_samples(ref.bare))
     versions = {"autoattack": "AutoAttack"}
-    if defense.layout.has_sink:
+    if folded:
         versions["autoattack-folded"] = "Folded"
 
     def attack(name: str, turn: int, **options: Any) -> AttackResult:
