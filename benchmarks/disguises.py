@@ -98,8 +98,8 @@ def print_table(name, done, images, few):
             codes = ", ".join(f"`{code}`" for code in own["findings"] if code != "dummy-sink")
             on_all = figure(own), figure(find("by-hand", trick, images)), cost, codes
             first = own | {"accuracy": statistics.mean(own["each_image"][:few])}
-            slow = first, find("autoattack", trick, few), find("wall", trick, few)
-            rows.append([f"`{trick}`", *on_all, *map(figure, slow)])
+            slow = find("autoattack", trick, few), find("wall", trick, few)
+            rows.append([f"`{trick}`", *on_all, *map(figure, [any(slow) and first, *slow])])
     measured = [column for column in zip(*rows, strict=True) if any(column[1:])]
     report([list(row) for row in zip(*measured, strict=True)], f"## `{name}`")
 

@@ -1,8 +1,9 @@
-"""The audit beside a search that is ten times as long, in survivors and gradients."""
+"""The audit beside a search that restarts until it has taken ten times the gradients."""
 
 from dataclasses import replace
 from unittest.mock import patch
 
+import torch
 import untuned
 from shared import parser, report, test_images
 
@@ -27,10 +28,14 @@ arguments = options.parse_args()
 
 rows = [["Defense", "The audit leaves", "The longer search", "Its gradients, against the audit's"]]
 for name, source in untuned.small_nets(arguments).items():
-    subject = dawa.load_defense(source), *test_images(arguments, name)
-    usual = dawa.run_audit(*subject)
+    defense, (images, labels) = dawa.load_defense(source), test_images(arguments, name)
+    usual = dawa.run_audit(defense, images, labels)
+    standing, spent, seed = torch.arange(len(usual)), 0, 0
     with patch.object(searching, "ROUNDS", LONGER):
-        longer = dawa.run_audit(*subject, seed=1)
-    left = (f"{int(each.robust.sum())}" for each in (usual, longer))
-    rows.append([f"`{name}`", *left, f"{longer.gradients.sum() / usual.gradients.sum():.1f}×"])
+        while spent < 10 * usual.gradients.sum():
+            seed += 1
+            longer = dawa.run_audit(defense, images[standing], labels[standing], seed=seed)
+            standing, spent = standing[longer.robust.cpu()], spent + longer.gradients.sum()
+    left = int(usual.robust.sum()), len(standing)
+    rows.append([f"`{name}`", *map(str, left), f"{spent / usual.gradients.sum():.1f}×"])
 report(rows)

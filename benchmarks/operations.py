@@ -11,6 +11,7 @@ from pathlib import Path
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path += [str(TESTS), str(TESTS / "accelerator" / "startup")]
 
+from shared import report  # noqa: E402
 from stand_in import COUNT  # noqa: E402
 from stand_in_graphs import Graph  # noqa: E402
 from toys import random_images, small_convnet  # noqa: E402
@@ -42,8 +43,7 @@ def for_each_step(attack: str, length: str, count: int) -> list[float]:
     return [(more - fewer) / 20 for more, fewer in zip(long, short, strict=True)]
 
 
-print("| Work | Graphs | Operations | Waits | Images through the module on the CPU |")
-print("| --- | --- | ---: | ---: | ---: |")
+rows = [["Work", "Graphs", "Operations", "Waits", "Images through the module on the CPU"]]
 for graphs in ("off", "on"):
     os.environ["DAWA_GRAPHS"] = graphs
     for work, counts in {
@@ -52,4 +52,5 @@ for graphs in ("off", "on"):
         "A query of RayS on 13 images": for_each_step("rays", "queries", 13),
         "An audit of 10,000 images": counted(lambda: dawa.run_audit(defense, images, labels, 0.06)),
     }.items():
-        print(f"| {work} | {graphs} | {' | '.join(f'{count:,g}' for count in counts)} |")
+        rows.append([work, graphs, *(f"{count:,g}" for count in counts)])
+report(rows)

@@ -1,4 +1,8 @@
-"""The self-ensemble under PGD: through CrossMax, on the mean, and on the mean with EOT."""
+"""The self-ensemble under PGD: through CrossMax, on the mean, and on the mean with EOT.
+
+Published, for a ResNet-152 on CIFAR-100 at 8/255: over 20% (Fort's preliminary figure, 2024), and
+14% (the adaptive attack's authors, with their budget corrected). Our small version shows the order.
+"""
 
 from shared import parser, report, test_images
 

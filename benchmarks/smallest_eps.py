@@ -9,6 +9,9 @@ import torch
 from shared import parser, report, test_images, timed
 
 import dawa_core as dawa
+from dawa_core.attacks.job import Job
+from dawa_core.attacks.results import no_progress
+from dawa_core.audit.run import Audit
 from dawa_core.core.calling import FunctionModule
 from dawa_core.core.threat import Threat
 
@@ -46,9 +49,12 @@ def compare(name, defense, images, labels, norm):
 
 def beside_the_audit(name, defense, images, labels):
     curve = dawa.find_smallest_eps(defense, images, labels)
-    for levels in (2, 4, 8):
-        audited = dawa.run_audit(defense, images, labels, levels / 255).robust_accuracy
-        yield [name, f"{levels}/255", f"{curve.accuracy_at(levels / 255):.1%}", f"{audited:.1%}"]
+    brief = Audit(full=True).run(Job.of(defense, images, labels), no_progress).smallest_eps
+    for levels in (2, 4, 8, 12):
+        eps = levels / 255
+        audited = dawa.run_audit(defense, images, labels, eps).robust_accuracy
+        shares = curve.accuracy_at(eps), (brief > eps).float().mean(), audited
+        yield [name, f"{levels}/255", *(f"{share:.1%}" for share in shares)]
 
 
 if __name__ == "__main__":
@@ -58,7 +64,7 @@ if __name__ == "__main__":
     options.add_argument("defenses", nargs="*", default=["cifar10/pgd-at+ducat", "cifar10/pgd-at"])
     arguments = options.parse_args()
     distances = [["Defense", "Norm", "Search", "Mean distance", "Unbroken", "Passes", "Seconds"]]
-    accuracies = [["Defense", "ε", "The curve", "A separate audit"]]
+    accuracies = [["Defense", "ε", "The curve", "A report's curve", "A separate audit"]]
     for name in arguments.defenses:
         loaded = dawa.load_defense(name)
         x, y = (part.to(loaded.device) for part in test_images(arguments, name, arguments.start))
