@@ -133,7 +133,8 @@ def test_with_no_gradient_it_gives_a_black_box_bound_or_follows_a_surrogate(cut)
 
 @pytest.fixture
 def _without_gradient_checks(monkeypatch):
-    monkeypatch.setattr(doubting.Checks, "failure", lambda *_, **__: None)
+    for check in ("wrong_slope", "poor_guide"):
+        monkeypatch.setattr(doubting.Checks, check, lambda _: None)
 
 
 @pytest.mark.usefixtures("_short_black_box", "_without_gradient_checks")
