@@ -1,4 +1,4 @@
-"""Published kinds of defense that the audit was not built on, each with an attack made by hand.
+"""Published kinds of defense to try the audit on, each with an attack made by hand.
 
 Each function takes a robust network and the means to calibrate, and gives the model and what its
 attack climbs: a function of the images and their targets. They are small versions.

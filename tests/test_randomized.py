@@ -203,3 +203,16 @@ def test_a_reports_brief_search_reaches_the_boundary_of_a_randomized_model():
     report = make_audit(1e-4, "Linf", 0, "standard")
     found = replace(report, full=True).run(Job.of(noisy, images, labels), no_progress).smallest_eps
     assert (found / exact).median() < 1.05
+
+
+def test_a_draw_that_is_fooled_does_not_hide_one_that_is_not():
+    """Each image draws one of two voters, and the weak one's gradient drowns the other's."""
+
+    def either(images):
+        red, green = (images[:, colour].mean((1, 2)) - 0.5 for colour in (0, 1))
+        weak, sturdy = 1 - 3000 * red + 300 * green, 1 - 200 * green
+        lead = weak.where(torch.rand(len(images)) < 0.5, sturdy)
+        return torch.stack([lead, -lead], 1)
+
+    images = 0.5 + 1e-3 * (random_images(8) - 0.5)
+    assert dawa.run_audit(dawa.Defense(either, 2), images, [0] * 8).robust_accuracy == 0

@@ -10,6 +10,7 @@ from dawa_core.audit import (
     explaining,
     rivals,
     searching,
+    stubborn_draws,
     whole_batches,
 )
 from dawa_core.audit.state import AuditState, OutOfTimeError
@@ -24,6 +25,7 @@ STANDARD: Stages = {
     searching.look_again_at_the_suspects: 0.1,
     searching.run_on_until_it_settles: 0.5,
     approaching.try_other_approaches: 3,
+    stubborn_draws.attack_the_draws_that_hold: 0.1,
     doubting.check_the_gradient: 0.5,
     searching.allow_for_a_jump: 0.1,
     deciding.attack_every_decision: 1,

@@ -78,9 +78,10 @@ def joined_group() -> Iterator[ProcessGroup]:
     except (dist.DistError, TimeoutError) as error:
         raise DawaError(f"Not every process started within {_TIME_TO_JOIN}.") from error
     # Only small arrays travel, so gloo serves GPUs too.
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=size, timeout=_TIME_FOR_A_CHUNK
-    )
+    with _printing_to_standard_error():
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=size, timeout=_TIME_FOR_A_CHUNK
+        )
     group = ProcessGroup(rank, size)
     try:
         yield group
@@ -91,6 +92,18 @@ def joined_group() -> Iterator[ProcessGroup]:
         raise
     finally:
         dist.destroy_process_group()
+
+
+@contextmanager
+def _printing_to_standard_error() -> Iterator[None]:
+    """Some releases of gloo greet from C++ on standard output, where the results go."""
+    results = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(results, 1)
+        os.close(results)
 
 
 def _name_of_this_attempt(store: Any, rank: int, size: int) -> str:
