@@ -38,21 +38,22 @@ for data in cifar10 cifar100; do
   done
 done
 record cifar100-control-autoattack cifar100/pgd-at --attacks autoattack-folded $chunk
-record cifar10-audit cifar10/{mart,consistency}+ducat --attacks audit
-record cifar100-audit cifar100/{mart,consistency}+ducat cifar100/pgd-at --attacks audit
+for defense in cifar10/pgd-at+ducat cifar10/pgd-at cifar100/pgd-at+ducat; do
+  record "${defense/\//-}-folded" "$defense" --attacks autoattack-folded --chunk=1000
+done
+for data in cifar10 cifar100; do
+  record "$data-audit" "$data"/{pgd-at,mart,consistency}+ducat "$data/pgd-at" --attacks audit
+done
 record cifar10-pgd-at+reject cifar10/pgd-at+reject --attacks pgd,dawa $chunk
 record cifar10-reject-audit cifar10/pgd-at+reject --attacks audit
 record cifar10-reject-autoattack cifar10/pgd-at+reject --attacks autoattack $chunk
 record cifar10-undefended cifar10/undefended --attacks pgd,dawa,audit
-record cifar100-self-ensemble cifar100/self-ensemble --attacks pgd,dawa,audit $chunk
+record cifar100-self-ensemble cifar100/self-ensemble --attacks pgd,dawa $chunk
+record cifar100-self-ensemble-audit cifar100/self-ensemble --attacks audit
 record sweep-c cifar10/{pgd-at,mart,consistency}+ducat --attacks dawa --c 0.1,0.5,1,4,10,100 $chunk
 record sweep-eps cifar10/pgd-at+ducat --attacks pgd,dawa --eps 2/255,4/255,12/255,16/255 $chunk
 
 if is_due gallery assets/runs/gallery/all; then
   dawa bench --defense cifar10/pgd-at+ducat cifar10/pgd-at cifar100/pgd-at+ducat --data gallery \
     --attacks "$loop,autoattack,audit" $chunk --out assets/runs/gallery/all
-fi
-# The three that remain are timed, so nothing else may run beside them.
-if [[ timed =~ $only ]]; then
-  python benchmarks/audit_vs_autoattack.py --data "$copies" --out assets/runs/test
 fi

@@ -1,6 +1,7 @@
-"""Rewrite the docs' tables from the recorded runs."""
+"""Rewrite the docs' tables from the recorded runs, and from the benchmarks' recorded tables."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 from dawa_core.bench.published import TABLE_1, published_beside
@@ -59,14 +60,16 @@ def table_1() -> list[list[str]]:
 
 
 def claims() -> list[list[str]]:
-    line, rows = measured(LARGE), [["The paper's claim", "On its own network"]]
-    for claim, (attacks, check) in CLAIMS.items():
-        if all(map(line.score, attacks)):
-            holds, evidence = check(line)
-            rows.append([claim, f"{'Holds' if holds else 'Does not hold'}: {evidence}"])
-        else:
-            rows.append([claim, "Not recorded"])
-    return rows
+    rows = [["The paper's claim", "On its own network", "On the six small ones"]]
+    for claim, check in CLAIMS.items():
+        holds, evidence = check(measured(LARGE))
+        small = sum(check(measured(name))[0] for name in TABLE_1)
+        verdict = f"{'Holds' if holds else 'Does not hold'}: {evidence}"
+        rows.append([claim, verdict, f"Holds on {small} of {len(TABLE_1)}"])
+    sweeps = c_sweeps([line for line in lines_of(recorded_scores()) if line.threat == Threat()])
+    best = {name: min(row, key=lambda s: s.robust.value).cell.c for name, row in sweeps.items()}
+    found = ", ".join(f"{c:g} on `{name}`" for name, c in best.items())
+    return [*rows, ["c near 2 is best", "", f"The best is {found}"]]
 
 
 def left_by(line: Line, attack: str) -> float:
@@ -84,9 +87,7 @@ def dawa_is_lower(line: Line) -> tuple[bool, str]:
 
 
 def autoattack_overstates(line: Line) -> tuple[bool, str]:
-    against = "dawa-mt" if line.score("dawa-mt") else "dawa"
-    gap = left_by(line, "autoattack") - left_by(line, against)
-    return gap >= 0.1, f"it leaves {percent(gap)} points more than {PAPER[against]}"
+    return line.delta >= 0.1, f"it leaves {percent(line.delta)} points more than DAWA^mt"
 
 
 def dawa_passes_early(line: Line) -> tuple[bool, str]:
@@ -102,11 +103,11 @@ def dawa_mt_is_strongest(line: Line) -> tuple[bool, str]:
 
 CONVENTIONAL = ["pgd", "cw", "mifpe"]
 CLAIMS = {
-    "Conventional attacks end in the sink": (["pgd"], ends_in_sink),
-    "DAWA is below PGD, C&W and MIFPE": (["dawa", *CONVENTIONAL], dawa_is_lower),
-    "AutoAttack overstates by 10 points or more": (["autoattack", "dawa"], autoattack_overstates),
-    "DAWA passes AutoAttack within three iterations": (["dawa", "autoattack"], dawa_passes_early),
-    "DAWA^mt is the strongest of its attacks": ([*PAPER, "audit"], dawa_mt_is_strongest),
+    "Conventional attacks end in the sink": ends_in_sink,
+    "DAWA is below PGD, C&W and MIFPE": dawa_is_lower,
+    "AutoAttack overstates by 10 points or more": autoattack_overstates,
+    "DAWA passes AutoAttack within three iterations": dawa_passes_early,
+    "DAWA^mt is the strongest of its attacks": dawa_mt_is_strongest,
 }
 
 
@@ -114,18 +115,10 @@ def sink() -> list[list[str]]:
     rows = [["Defense", "PGD's survivors in the sink", "AA's own report", "DAWA passes AA at"]]
     for name in (LARGE, *TABLE_1):
         line = measured(name)
-        if not all(map(line.score, ("pgd", "dawa", "autoattack"))):
-            continue
         pgd, own = line.score("pgd"), line.score("autoattack").outcomes.self_reported_accuracy
         at = "never" if crossing(line) is None else f"iteration {crossing(line)}"
         rows.append([f"`{name}`", f"{pgd.in_sink / pgd.robust.value:.0%}", f"{own:.1%}", at])
     return rows
-
-
-def c_sweep() -> list[list[str]]:
-    sweeps = c_sweeps([line for line in lines_of(recorded_scores()) if line.threat == Threat()])
-    rows = [[f"`{name}`", *(percent(s.robust.value) for s in row)] for name, row in sweeps.items()]
-    return [["Defense", *(f"c = {score.cell.c:g}" for score in sweeps[DEFAULT])], *rows]
 
 
 def rejection() -> list[list[str]]:
@@ -137,30 +130,41 @@ def rejection() -> list[list[str]]:
     return rows
 
 
-def audit_speed() -> list[list[str]]:
-    rows = [["Defense", "Folded AutoAttack", "Audit", "Its time", "The audit's", "Ratio"]]
-    for name in (DEFAULT, "cifar10/pgd-at", "cifar100/pgd-at+ducat"):
-        theirs, ours = map(measured(name).score, OURS)
-        times = (
-            f"{theirs.seconds:.0f} s",
-            f"{ours.seconds:.1f} s",
-            f"1/{theirs.seconds / ours.seconds:.0f}",
-        )
-        rows.append([f"`{name}`", *figures(name, OURS)[1:], *times])
-    return rows
+def benchmarked(script: str) -> list[list[str]]:
+    """The first table that the script wrote with --record."""
+    text = (ROOT / "benchmarks" / "recorded" / f"{script}.md").read_text(encoding="utf-8")
+    head, _rule, *rows = re.search(r"^(\|.*\n)+", text, re.M)[0].splitlines()
+    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in (head, *rows)]
 
 
-TABLES = {
-    table.__name__: table
-    for table in (headline, large, claims, table_1, sink, c_sweep, rejection, audit_speed)
+def speed_sentence() -> str:
+    _, *rows = benchmarked("audit_vs_autoattack")
+
+    def spread(column: int) -> str:
+        times = [int(row[column].removeprefix("1/")) for row in rows]
+        return f"{min(times)} to {max(times)} times"
+
+    return (
+        f"On {len(rows)} small models and two CPU cores, `run_audit` is {spread(-2)} as fast as "
+        "an AutoAttack that knows about\nthe dummies. The `dawa audit` command, which also starts "
+        f"Python and writes a full report, is {spread(-1)} as fast.\n"
+    )
+
+
+TABLES = {each.__name__: each for each in (headline, large, claims, table_1, sink, rejection)}
+TABLES |= {
+    script: partial(benchmarked, script)
+    for script in ("longer_search", "audit_vs_autoattack", "speed")
 }
 
 
 def filled(text: str) -> str:
-    def table(found: re.Match[str]) -> str:
-        return f"<!-- table {found[1]} -->\n{markdown_table(TABLES[found[1]]())}<!-- end -->"
+    def block(found: re.Match[str]) -> str:
+        kind, name = found[1], found[2]
+        body = markdown_table(TABLES[name]()) if kind == "table" else speed_sentence()
+        return f"<!-- {kind} {name} -->\n{body}<!-- end -->"
 
-    return re.sub(r"<!-- table (\w+) -->.*?<!-- end -->", table, text, flags=re.S)
+    return re.sub(r"<!-- (table|sentence) (\w+) -->.*?<!-- end -->", block, text, flags=re.S)
 
 
 if __name__ == "__main__":
