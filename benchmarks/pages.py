@@ -1,5 +1,6 @@
 """How long a visitor waits on a warm server, in real Chromium."""
 
+import argparse
 import statistics
 import sys
 from pathlib import Path
@@ -27,6 +28,11 @@ FRAME_GAPS = """() => new Promise((done) => {
     }).observe(position, { childList: true });
     document.querySelector("[data-action=play]").click();
 })"""
+
+options = argparse.ArgumentParser(description=__doc__)
+options.add_argument("--disguises", nargs="+", default=DISGUISES, help="All take some minutes.")
+options.add_argument("--record", action="store_true", help="Also write the tables to recorded/.")
+disguises = options.parse_args().disguises
 
 data = load_gallery("cifar10")
 audited = dawa.run_audit(dawa.load_defense("cifar10/pgd-at+ducat"), data.images(), data.labels)
@@ -85,7 +91,7 @@ with server() as url, chromium() as browser:
     page = new_visitor(browser)
     _warm_up, *visits = (visit(page, url, seed) for seed in range(1, 7))
     # Images that hold take the longest, since they go through every stage.
-    behind = {x: [disguised_verdict(page, url, x, n) for n in holding[:3]] for x in DISGUISES}
+    behind = {x: [disguised_verdict(page, url, x, n) for n in holding[:3]] for x in disguises}
 rows = [["Action", "Median of 5", "Longest"]]
 for action in visits[0]:
     times = [waits[action] for waits in visits]

@@ -108,7 +108,12 @@ class SmallestEps(Attack):
         if job.model.randomized:
             found.margin.masked_fill_(~self._verdict(job, batch, batch.originals).clean_correct, 0)
         if self.inspection.has_gradient:
-            self._keep_broken(job, batch, found, self._along_gradients(batch, progress))
+            rows = torch.arange(len(batch.labels), device=batch.labels.device)
+            self._keep_broken(job, batch, found, self._along_gradients(batch, progress), rows)
+            if self.heats != FULL_SEARCH and len(rows := found.margin.isinf().nonzero()[:, 0]):
+                whole, again = replace(self, heats=FULL_SEARCH), Candidates.of(batch.originals)
+                again.merge(whole._along_gradients(batch.take(rows), no_progress), rows)
+                self._keep_broken(job, batch, found, again, rows)
         if len(rows := (found.margin.isinf() | self.misled).nonzero()[:, 0]):
             # Its ε of 1 only keeps it from cutting its rays short.
             rays = Rays(
@@ -116,7 +121,7 @@ class SmallestEps(Attack):
             )
             by_labels = Candidates.of(batch.originals)
             by_labels.merge(rays.search(job, batch.take(rows), no_progress), rows)
-            self._keep_broken(job, batch, found, by_labels)
+            self._keep_broken(job, batch, found, by_labels, rows)
         found.details["smallest_eps"] = found.margin
         return found
 
@@ -141,10 +146,11 @@ class SmallestEps(Attack):
         found.images, found.queries = pairs.best, found.queries + exact.passes
         return found
 
-    def _keep_broken(self, job: Job, batch: Batch, found: Candidates, tried: Candidates) -> None:
+    def _keep_broken(
+        self, job: Job, batch: Batch, found: Candidates, tried: Candidates, rows: Tensor
+    ) -> None:
         """Take in each tried image, or the nearest beyond it, that the referee finds broken."""
-        rows = torch.arange(len(batch.labels), device=batch.labels.device)
-        found.add_costs(tried, rows)
+        found.add_costs(tried[rows], rows)
         change = tried.images - batch.originals
         for stretch in (1, *_STRETCHES):
             images = (batch.originals[rows] + stretch * change[rows]).clamp_(0, 1)
