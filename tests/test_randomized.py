@@ -216,3 +216,18 @@ def test_a_draw_that_is_fooled_does_not_hide_one_that_is_not():
 
     images = 0.5 + 1e-3 * (random_images(8) - 0.5)
     assert dawa.run_audit(dawa.Defense(either, 2), images, [0] * 8).robust_accuracy == 0
+
+
+def test_one_draw_for_a_whole_batch_moves_a_figure_no_more_than_its_interval_allows():
+    """The model is right on a coin's toss, which it makes once for all the images of a call."""
+
+    def tossing(images):
+        return (torch.rand(()) - 0.5) * torch.tensor([1.0, -1.0]).expand(len(images), 2)
+
+    defense, images = dawa.Defense(tossing, 2), random_images(400)
+    figures = [
+        dawa.verify(defense, images, [0] * 400, images, seed=seed).robust_accuracy
+        for seed in range(8)
+    ]
+    sampling_error = (0.5 * 0.5 / 400) ** 0.5
+    assert figures == pytest.approx([0.5] * 8, abs=4 * sampling_error)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dawa_core.attacks.job import Job
 from dawa_core.audit.adapters import GradientWatch, Inset, LogOutputs, StraightThrough
-from dawa_core.audit.draws import draws_by_row, own_draws
+from dawa_core.audit.draws import own_draws
 from dawa_core.audit.opening.race import Opening, Race
 from dawa_core.audit.opening.view import View
 from dawa_core.audit.opening.words import opening_finding
@@ -19,6 +19,7 @@ from dawa_core.core.calling import SafeCall
 from dawa_core.core.findings import Finding
 from dawa_core.core.memory import Forgetful
 from dawa_core.core.referee import FRESH_DRAWS
+from dawa_core.core.row_draws import draws_by_row
 from dawa_core.support.errors import ModelError
 from dawa_core.support.text import counted
 
@@ -113,8 +114,7 @@ def inspect(job: Job, rows: Tensor) -> Inspection:
         second_tries[name] = through(view) if view else as_given
     if aided and not opening.view and unaided.real.behaviour.gradient_flows:
         second_tries["The model's own gradient"] = unaided
-    by_row = randomized and not aided
-    by_row = by_row and draws_by_row(given.real.plain, probe[0], given.batcher.size)
+    by_row = randomized and not aided and draws_by_row(given.real.plain, probe[0])
 
     def job_on(model: Prepared) -> Job:
         return replace(job, model=replace(model, randomized=randomized, draws_by_row=by_row))

@@ -9,6 +9,7 @@ from torch import Tensor
 from dawa_core.core.calling import SafeCall
 from dawa_core.core.defense import Defense, require_defense
 from dawa_core.core.layout import REJECT, Layout, State, is_right, is_safe
+from dawa_core.core.row_draws import draws_by_row
 from dawa_core.core.tensors import as_batch, check_range
 from dawa_core.core.threat import Threat
 from dawa_core.core.verdict import Verdict
@@ -50,6 +51,15 @@ class Referee:
             return own if len(rows) == len(images) else call.in_batches(images)
         return logits.index_copy(0, rows, own)
 
+    def _images_in_a_call(self, images: Tensor, draws: int) -> int:
+        """A model that draws once for a whole batch gives all its images the same luck.
+
+        With as many calls as there are images, the luck stays within a figure's interval.
+        """
+        if draws == 1 or len(images) <= draws or self.call.depends_on_batch:
+            return len(images)
+        return len(images) if draws_by_row(self.call, images[0]) else draws
+
     def judge(
         self,
         threat: Threat,
@@ -71,19 +81,25 @@ class Referee:
 
         has_drawn = False
 
-        def draw(images: Tensor, count: int) -> Tensor:
+        def draw(images: Tensor, count: int, size: int) -> Tensor:
             """Logits by draw and image. Each version of an image gets the same draws."""
             nonlocal has_drawn
             calls = [self.call.seeded("referee", *seed, number) for number in range(count)]
-            logits = torch.stack([self.logits(call, images) for call in calls])
+            logits = [
+                torch.cat([self.logits(call, part) for part in images.split(size)])
+                for call in calls
+            ]
             has_drawn |= any(call.has_drawn for call in calls)
-            return logits
+            return torch.stack(logits)
 
         for count in [FRESH_DRAWS] if self.draws else [1, FRESH_DRAWS]:
-            is_known = count == 1 and clean_logits is not None
-            clean = clean_logits[None] if is_known else draw(originals, count)  # type: ignore[index]
-            logits = draw(projected, count)
-            as_handed_in = logits if projected is valid else draw(valid, count)
+            size = self._images_in_a_call(originals, count)
+            if count == 1 and clean_logits is not None:
+                clean = clean_logits[None]
+            else:
+                clean = draw(originals, count, size)
+            logits = draw(projected, count, size)
+            as_handed_in = logits if projected is valid else draw(valid, count, size)
             if not has_drawn:  # A model may draw only for some inputs, such as attacked ones.
                 break
         claimed = (self._states(as_handed_in, labels) == State.BROKEN).float().mean(0) >= 0.5
@@ -141,7 +157,8 @@ def verify(
         defense: The model to ask.
         images: The originals, in [0, 1].
         labels: Their true classes.
-        adversarial: One attacked image for each original.
+        adversarial: One attacked image for each original. One with NaN or infinity is out of
+            budget, and its projection has the original's values in those places.
         eps: The budget, as a number or as text such as "8/255". The default is 8/255 for L∞,
             0.5 for L2 and 12 for L1.
         norm: "Linf", "L2" or "L1".
