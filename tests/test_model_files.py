@@ -226,6 +226,14 @@ def test_the_logits_need_not_come_first(tmp_path, export):
     assert_same_model(dawa.load_defense(tmp_path / "model", **GIVEN), network)
 
 
+@pytest.mark.parametrize("export", [as_pt2, as_torchscript])
+@pytest.mark.parametrize("name", ["model.safetensors", "model.ONNX"])
+def test_code_is_not_opened_under_a_name_that_promises_none(tmp_path, export, name):
+    export(small_convnet(4), IMAGES[:2], tmp_path / name)
+    with pytest.raises(dawa.DawaError, match=r"is really a .* can hold code"):
+        dawa.load_defense(tmp_path / name, **GIVEN)
+
+
 def test_nor_need_they_in_a_module():
     network = small_convnet(4)
     assert_same_model(dawa.Defense(WithFeatures(network).eval(), 4), network)

@@ -39,6 +39,8 @@ ONNX_KEY = "onnx"
 _NORMALIZATIONS = ("none", "imagenet", "half", "cifar10", "cifar10-narrow", "cifar100")
 _COMMON_SIZES, _RARER_SIZES = ("32", "224"), ("28", "64", "96", "128", "256", "299", "384")
 _IMAGENET_CLASSES = 1000
+_NEVER_CODE = (".safetensors", ".onnx")
+"""People open a stranger's file because its name ends like this."""
 
 
 def open_model_file(
@@ -55,6 +57,11 @@ def open_model_file(
             f"{path.name} is a {kind.value} file, which can hold code, so it was not opened. "
             f"Export it to ONNX. Or, if you trust it, run: dawa app --defense "
             + shlex.quote(path.name)
+        )
+    if kind is not Format.ONNX and path.suffix.lower() in _NEVER_CODE:
+        raise DawaError(
+            f"{path.name} is really a {kind.value} file, which can hold code, so it was not "
+            f"opened. If you trust it, give it a name that does not end in {path.suffix}."
         )
     if path.stat().st_size > MAX_FILE_BYTES:
         raise DawaError(f"{path.name} is over the limit of 2 GiB. Give package.module:function.")
