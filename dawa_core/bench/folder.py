@@ -17,7 +17,7 @@ from dawa_core.bench.migration import upgraded_outcomes, upgraded_plan
 from dawa_core.bench.plan import Plan
 from dawa_core.support.batching import chunk_size
 from dawa_core.support.errors import DawaError
-from dawa_core.support.files import write_atomically
+from dawa_core.support.files import holding, write_atomically
 
 FORMAT_VERSION = 3
 TABLE_FILES = ("table.csv", "table.md", "table.tex")
@@ -104,19 +104,12 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep any other process out."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock", timeout=1)
-            lock.acquire()
-        except Timeout:
-            raise DawaError(f"Another run is using {self.path}. Wait, or choose another.") from None
-        except OSError as error:
-            raise DawaError(f"Cannot write to {self.path}: {error.strerror}.") from error
-        try:
-            yield
-        finally:
-            self.ask_to_cancel(False)
-            lock.release()
+        taken = f"Another run is using {self.path}. Wait, or choose another."
+        with holding(self.path / ".lock", taken):
+            try:
+                yield
+            finally:
+                self.ask_to_cancel(False)
 
     @property
     def is_running(self) -> bool:

@@ -2,8 +2,11 @@
 
 import os
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from dawa_core.support.errors import DawaError
 
@@ -37,3 +40,21 @@ def check_writable(folder: Path) -> None:
         for path in missing:
             with suppress(OSError):
                 path.rmdir()
+
+
+@contextmanager
+def holding(lock_file: Path, when_taken: str) -> Iterator[None]:
+    """Keeps every other process out. A killed one's hold lapses."""
+    try:
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        # A second is enough for somebody who only tries whether it is taken.
+        lock = FileLock(lock_file, timeout=1, thread_local=False)
+        lock.acquire()
+    except Timeout:
+        raise DawaError(when_taken) from None
+    except OSError as error:
+        raise DawaError(f"Cannot write to {lock_file.parent}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
