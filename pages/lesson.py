@@ -31,7 +31,7 @@ with body:
                 "lesson",
                 lesson,
                 render("lesson.html"),
-                ("figure", "player", "lesson"),
+                ("figure", "player_plots", "lesson"),
             ),
             on_opened_change=lambda: None,
         )

@@ -164,7 +164,7 @@ def test_the_player_plays_a_recording_with_no_server(browser):
     page.set_content(render("player.html"))
     page.add_script_tag(path=str(files("plotly") / "package_data" / "plotly.min.js"))
     page.evaluate("window.dawaPlotly = Promise.resolve(Plotly), null")
-    for name in ("shared.js", "figure.js", "player.js"):
+    for name in ("shared.js", "figure.js", "player_plots.js", "player.js"):
         page.add_script_tag(path=WEB / name)
     page.evaluate("(run) => new Player(document.querySelector('.player')).show(run)", recording)
     plotted(page, 4)

@@ -1,5 +1,5 @@
-// Shows a lesson in the markup of lesson.html. It needs shared.js, figure.js and player.js, and no
-// server. Every word and number comes with the lesson, from views/lesson.
+// Shows a lesson in the markup of lesson.html. It needs shared.js, figure.js and player_plots.js,
+// and no server. Every word and number comes with the lesson, from views/lesson.
 //
 //   new Lesson(root, { turn(step) {}, open(view) {} }).show(lesson, step)
 

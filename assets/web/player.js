@@ -1,5 +1,5 @@
-// Plays the frames of one attack in the markup of player.html. It needs shared.js, figure.js and
-// player_saving.js, and no server:
+// Plays the frames of one attack in the markup of player.html. It needs shared.js, figure.js,
+// player_plots.js and player_saving.js, and no server:
 //
 //   new Player(root).show(recording)        // recording is Frames.recording(), as JSON
 //
@@ -10,26 +10,6 @@ const PLAY_AHEAD = 20;
 const EVERYTHING = 1e6;
 const TAP_PIXELS = 8;
 const ZOOM_KEYS = { "+": "zoomIn", "=": "zoomIn", "-": "zoomOut", "−": "zoomOut" };
-
-function drawBars(box, frame, frames) {
-  // Only differences between logits matter, so bars grow from the run's lowest, not from zero.
-  let [low, high] = [Infinity, -Infinity];
-  for (const row of frames.flatMap((each) => each.bars)) {
-    for (const [, value] of row.bars) [low, high] = [Math.min(low, value), Math.max(high, value)];
-  }
-  const bar = ([output, value, className]) => {
-    const made = element("i", { className, title: `output ${output}: ${value?.toFixed(2)}` });
-    made.style.width = `${2 + (98 * (value - low)) / (high - low || 1)}%`;
-    if (output === frame.output) made.dataset.top = `◂ ${value?.toFixed(2).replace("-", "−")}`;
-    return made;
-  };
-  box.replaceChildren(
-    ...frame.bars.flatMap(({ name, named, bars }) => [
-      element("span", { className: named ? "named" : "", title: name }, name),
-      element("div", {}, ...bars.map(bar)),
-    ]),
-  );
-}
 
 class Player {
   constructor(root) {
@@ -275,7 +255,7 @@ class Player {
       this.drawControls(frame);
       this.drawFrame(frame);
       drawBars(this.parts.bars, frame, [this.setup.clean, ...this.frames]);
-      this.drawPlots();
+      drawPlots(this);
       if (this.touched && !this.goal) this.moved();
     });
   }
@@ -315,38 +295,5 @@ class Player {
       field.textContent =
         value === null ? "–" : name === "at_bound" ? `${Math.round(100 * value)}%` : value.toFixed(2).replace("-", "−") + unit;
     }
-  }
-
-  async drawPlots() {
-    const Plotly = await loadPlotly();
-    const { plot } = this.parts;
-    const state = [this.shown, this.frames.length, this.zoom, plot.clientWidth].join();
-    if (state === this.plotted || !this.frames.length) return;
-    this.plotted = state;
-
-    const { figure, clean } = this.setup;
-    const frames = this.frames.slice(0, this.shown + 1);
-    const iterations = frames.map((frame) => frame.iteration);
-    const [from, to] = this.range;
-    const traces = figure.data.map((trace) => {
-      const values = frames.map((frame) => frame[trace.meta]);
-      if (trace.type === "heatmap") return { ...trace, x0: 0, dx: 1, z: [values] };
-      if (trace.name !== trace.meta) return { ...trace, x: [this.cleanX, 0], y: [clean[trace.meta], values[0]] };
-      const sparse = Math.min(frames.length, to - from) <= 20;
-      return { ...trace, x: iterations, y: values, mode: sparse ? "lines+markers" : "lines" };
-    });
-
-    // Scaled to the frames fetched ahead too, so that the axis does not jump while playing.
-    const logits = [clean, ...this.frames].flatMap((f) => [f.z_true, f.z_dummy ?? f.z_true, f.runner_up]);
-    const [low, high] = [Math.min(...logits), Math.max(...logits)];
-    const margin = 0.08 * (high - low) || 1;
-    const room = Math.min(12, plot.clientWidth / 55);
-    const gap = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000].find((size) => (to - from) / size <= room) ?? 2000;
-    const ticks = Array.from({ length: Math.floor(this.last / gap) + 1 }, (_, n) => n * gap);
-    const layout = structuredClone(figure.layout);
-    const ticktext = ["clean", ...ticks.map((tick) => this.frames[tick]?.iterate ?? tick)];
-    Object.assign(layout.xaxis, { range: [from, to], tickvals: [this.cleanX, ...ticks], ticktext });
-    layout.yaxis.range = [low - margin, high + 2.5 * margin]; // Room for the success tag.
-    await Plotly.react(plot, traces, layout, { staticPlot: true });
   }
 }

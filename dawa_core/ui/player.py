@@ -71,5 +71,5 @@ def _player() -> None:
     data |= {"run": showing.token, "start": have, "answers": request.get("id")}
     data["choices"] = view.choices()
     markup = render("player.html")
-    needs = ("figure", "player_saving", "player")
+    needs = ("figure", "player_plots", "player_saving", "player")
     mount("live_player", "player", data, markup, needs, on_request_change=lambda: None)
