@@ -82,6 +82,7 @@ def row(action: str, computed: list[tuple[float, float]], clicked: list[float]) 
 
 options = argparse.ArgumentParser(description=__doc__)
 options.add_argument("--images", type=int, default=6, help="How many of the gallery to audit.")
+options.add_argument("--record", action="store_true", help="Also write the tables to recorded/.")
 places = range(options.parse_args().images)
 
 share_the_machine()  # As the server and its workers do.

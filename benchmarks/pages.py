@@ -90,15 +90,16 @@ def disguised_verdict(page, url: str, disguise: str, sample: int) -> float:
 with server() as url, chromium() as browser:
     page = new_visitor(browser)
     _warm_up, *visits = (visit(page, url, seed) for seed in range(1, 7))
+    rows = [["Action", "Median of 5", "Longest"]]
+    for action in visits[0]:
+        times = [waits[action] for waits in visits]
+        rows.append([action, f"{statistics.median(times):.2f} s", f"{max(times):.2f} s"])
+    report(rows)
     # Images that hold take the longest, since they go through every stage.
     behind = {x: [disguised_verdict(page, url, x, n) for n in holding[:3]] for x in disguises}
-rows = [["Action", "Median of 5", "Longest"]]
-for action in visits[0]:
-    times = [waits[action] for waits in visits]
-    rows.append([action, f"{statistics.median(times):.2f} s", f"{max(times):.2f} s"])
-report(rows)
 by_wait = sorted(behind.items(), key=lambda each: -max(each[1]))
 rows = [
     [f"`{x}`", f"{statistics.median(times):.1f} s", f"{max(times):.1f} s"] for x, times in by_wait
 ]
-report([["Disguise", "Median of 3", "Longest"], *rows])
+title = "The Audit page's verdict behind each disguise, on images that hold without it:"
+report([["Disguise", "Median of 3", "Longest"], *rows], title)
