@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from shared import report, timed
+from shared import plain_parser, report, timed
 from streamlit.proto.BackMsg_pb2 import BackMsg
 from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 from websockets.sync.client import connect
@@ -202,5 +202,7 @@ def stopping_times():
 PARTS = {"crowd": cost_of_a_crowd, "waiting": waiting_times, "stopping": stopping_times}
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or PARTS:
+    options = plain_parser(__doc__)
+    options.add_argument("parts", nargs="*", default=PARTS)
+    for part in options.parse_args().parts:
         report([["What", "Measured"], *PARTS[part]()])

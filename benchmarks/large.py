@@ -1,6 +1,5 @@
 """How long a visitor waits with the large defense: the computation alone, and in real Chromium."""
 
-import argparse
 import os
 import statistics
 import sys
@@ -9,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from shared import report, timed
+from shared import plain_parser, report, timed
 
 from dawa_core.attacks.dawa import DEFAULT_NU
 from dawa_core.attacks.results import no_progress
@@ -80,9 +79,8 @@ def row(action: str, computed: list[tuple[float, float]], clicked: list[float]) 
     return [action, *(f"{statistics.median(each):.2f} s ({max(each):.2f} s)" for each in columns)]
 
 
-options = argparse.ArgumentParser(description=__doc__)
+options = plain_parser(__doc__)
 options.add_argument("--images", type=int, default=6, help="How many of the gallery to audit.")
-options.add_argument("--record", action="store_true", help="Also write the tables to recorded/.")
 places = range(options.parse_args().images)
 
 share_the_machine()  # As the server and its workers do.

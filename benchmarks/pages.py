@@ -1,11 +1,10 @@
 """How long a visitor waits on a warm server, in real Chromium."""
 
-import argparse
 import statistics
 import sys
 from pathlib import Path
 
-from shared import report, timed
+from shared import plain_parser, report, timed
 
 import dawa_core as dawa
 from dawa_core.data.gallery import load_gallery
@@ -29,9 +28,8 @@ FRAME_GAPS = """() => new Promise((done) => {
     document.querySelector("[data-action=play]").click();
 })"""
 
-options = argparse.ArgumentParser(description=__doc__)
+options = plain_parser(__doc__)
 options.add_argument("--disguises", nargs="+", default=DISGUISES, help="All take some minutes.")
-options.add_argument("--record", action="store_true", help="Also write the tables to recorded/.")
 disguises = options.parse_args().disguises
 
 data = load_gallery("cifar10")

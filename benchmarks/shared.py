@@ -18,12 +18,17 @@ _SCRATCH = tempfile.TemporaryDirectory()
 _reported: list[str] = []
 
 
+def plain_parser(description: str) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--record", action="store_true", help="Also write the tables to recorded/.")
+    return made
+
+
 def parser(description: str, images: int) -> argparse.ArgumentParser:
     tune_memory()  # As the dawa command does. It speeds up our peers too.
-    made = argparse.ArgumentParser(description=description)
+    made = plain_parser(description)
     made.add_argument("--data", help=COPIES)
     made.add_argument("--images", type=int, default=images)
-    made.add_argument("--record", action="store_true", help="Also write the tables to recorded/.")
     return made
 
 
