@@ -166,11 +166,15 @@ def test_without_evidence_the_normalisation_is_asked_for(tmp_path):
 
 
 @pytest.mark.parametrize("entry", ["m/constants.pkl", "m/archive_format", "model.weights.h5"])
-def test_an_upload_that_can_hold_code_is_not_opened(tmp_path, entry):
-    with zipfile.ZipFile(tmp_path / "model.onnx", "w") as archive:
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("model.pt", r"dawa app --defense model\.pt"), ("model.onnx", r"does not end in \.onnx")],
+)
+def test_an_upload_that_can_hold_code_is_not_opened(tmp_path, entry, name, advice):
+    with zipfile.ZipFile(tmp_path / name, "w") as archive:
         archive.writestr(entry, "")
-    with pytest.raises(dawa.DawaError, match=r"can hold code.*dawa app --defense model\.onnx"):
-        dawa.inspect_checkpoint(tmp_path / "model.onnx")
+    with pytest.raises(dawa.DawaError, match=f"can hold code.*{advice}"):
+        dawa.inspect_checkpoint(tmp_path / name)
 
 
 def test_weights_in_another_file_load_but_not_from_an_upload(tmp_path, monkeypatch):
@@ -227,14 +231,22 @@ def test_the_logits_need_not_come_first(tmp_path, export):
 
 
 @pytest.mark.parametrize("export", [as_pt2, as_torchscript])
-@pytest.mark.parametrize("name", ["model.safetensors", "model.ONNX"])
+@pytest.mark.parametrize("name", ["model.safetensors", "model.ONNX", ".onnx"])
 def test_code_is_not_opened_under_a_name_that_promises_none(tmp_path, export, name):
-    export(small_convnet(4), IMAGES[:2], tmp_path / name)
+    export(small_convnet(4), IMAGES[:2], tmp_path / "exported")
+    (tmp_path / "exported").rename(tmp_path / name)
     with pytest.raises(dawa.DawaError, match=r"is really a .* can hold code"):
         dawa.load_defense(tmp_path / name, **GIVEN)
 
 
-def test_nor_need_they_in_a_module():
+def test_nor_is_a_saved_model_whose_folder_has_such_a_name(tmp_path):
+    (tmp_path / "model.onnx").mkdir()
+    (tmp_path / "model.onnx" / "saved_model.pb").touch()
+    with pytest.raises(dawa.DawaError, match=r"model.onnx is really a .* can hold code"):
+        dawa.load_defense(tmp_path / "model.onnx", **GIVEN)
+
+
+def test_the_logits_need_not_come_first_in_a_module():
     network = small_convnet(4)
     assert_same_model(dawa.Defense(WithFeatures(network).eval(), 4), network)
 

@@ -52,16 +52,17 @@ def open_model_file(
     is_trusted: bool = False,
 ) -> Checkpoint:
     """Only a trusted file may hold code, or name other files."""
+    name = path.absolute().parent.name if kind is Format.SAVED_MODEL else path.name
+    if kind is not Format.ONNX and name.lower().endswith(_NEVER_CODE):
+        raise DawaError(
+            f"{name} is really a {kind.value} file, which can hold code, so it was not opened. "
+            f"If you trust it, give it a name that does not end in .{name.rpartition('.')[2]}."
+        )
     if kind is not Format.ONNX and not is_trusted:
         raise DawaError(
             f"{path.name} is a {kind.value} file, which can hold code, so it was not opened. "
             f"Export it to ONNX. Or, if you trust it, run: dawa app --defense "
             + shlex.quote(path.name)
-        )
-    if kind is not Format.ONNX and path.suffix.lower() in _NEVER_CODE:
-        raise DawaError(
-            f"{path.name} is really a {kind.value} file, which can hold code, so it was not "
-            f"opened. If you trust it, give it a name that does not end in {path.suffix}."
         )
     if path.stat().st_size > MAX_FILE_BYTES:
         raise DawaError(f"{path.name} is over the limit of 2 GiB. Give package.module:function.")
@@ -75,7 +76,6 @@ def open_model_file(
         )
     else:
         program = read_program(path, kind, widths, device)
-    name = path.resolve().parent.name if kind is Format.SAVED_MODEL else path.name
     stated = Stated()
     size = given.size or stated_size(statements)
     architecture = _architecture(program, name, size, stated, device)
