@@ -218,16 +218,56 @@ def test_a_draw_that_is_fooled_does_not_hide_one_that_is_not():
     assert dawa.run_audit(dawa.Defense(either, 2), images, [0] * 8).robust_accuracy == 0
 
 
-def test_one_draw_for_a_whole_batch_moves_a_figure_no_more_than_its_interval_allows():
+def right_if(score, images):
+    """Two logits for each image, of which the first wins where the score is above zero."""
+    return (score * torch.ones(len(images)))[:, None] * torch.tensor([1.0, -1.0])
+
+
+def tossing(images):
+    return right_if(torch.rand(()) - 0.5, images)
+
+
+def with_noisy_weights(images):
+    return right_if(torch.randn(2 * 23 * 4).mean(), images)
+
+
+def tossing_and_using_the_batch(images):
+    brightness = images.mean((1, 2, 3))
+    return right_if(torch.rand(()) - 0.5 + 1.5 * (brightness - brightness.mean()), images)
+
+
+@pytest.mark.parametrize("model", [tossing, with_noisy_weights, tossing_and_using_the_batch])
+def test_one_draw_for_a_whole_batch_moves_a_figure_no_more_than_its_interval_allows(model):
     """The model is right on a coin's toss, which it makes once for all the images of a call."""
-
-    def tossing(images):
-        return (torch.rand(()) - 0.5) * torch.tensor([1.0, -1.0]).expand(len(images), 2)
-
-    defense, images = dawa.Defense(tossing, 2), random_images(400)
+    defense, images = dawa.Defense(model, 2), random_images(400)
     figures = [
         dawa.verify(defense, images, [0] * 400, images, seed=seed).robust_accuracy
         for seed in range(8)
     ]
     sampling_error = (0.5 * 0.5 / 400) ** 0.5
     assert figures == pytest.approx([0.5] * 8, abs=4 * sampling_error)
+
+
+def test_each_chunk_of_the_search_for_the_smallest_eps_has_draws_of_its_own():
+    def model(images):
+        return right_if(images.mean((1, 2, 3)) - 0.5 + 0.2 * (torch.rand(()) - 0.45), images)
+
+    defense, images = dawa.Defense(model, 2), 0.5 + 1e-3 * (random_images(320) - 0.5)
+    curve = dawa.find_smallest_eps(defense, images, [0] * 320, device="cpu")
+    in_chunks = (curve.eps > 0).view(10, 32)
+    assert len(in_chunks.unique(dim=0)) > 3
+
+
+@pytest.mark.parametrize("global_noise", [0, 1e-3])
+def test_a_generator_that_no_seed_reaches_does_not_count_bad_luck_twice(global_noise):
+    """Right on 9 draws of 10 when clean, and on 5 when darkened. Unrelated draws would give 45%."""
+    own = torch.Generator().manual_seed(0)
+
+    def model(images):
+        chance = torch.where(images.mean((1, 2, 3)) > 0.49, 0.9, 0.5)
+        luck = torch.rand(len(images), generator=own)
+        return right_if(chance - luck + (global_noise and global_noise * torch.rand(())), images)
+
+    images = 0.5 + 1e-3 * (random_images(1000) - 0.5)
+    verdict = dawa.verify(dawa.Defense(model, 2), images, [0] * 1000, images - 0.02)
+    assert verdict.robust_accuracy == pytest.approx(0.5, abs=0.02)

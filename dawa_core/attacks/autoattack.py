@@ -120,7 +120,7 @@ class AutoAttack(Attack):
                     found.gradients[rows] += watched.gradients // len(rows)
                     found.queries[rows] += watched.queries // len(rows)
                     found.details["stages_run"][rows] += 1
-                verdict = job.judge(self.threat, batch, returned, seed=(self.seed, 0))
+                verdict = job.judge(self.threat, batch, returned, (self.seed, batch.start))
                 found.details[f"accuracy:{stage}"] = verdict.accuracy
                 own_figures[stage] = standing.float().mean().item()
             checks.check_square_sr(own_figures, logger=package.logger)

@@ -31,6 +31,11 @@ class Batch(NamedTuple):
     positions: Tensor
     """Their places among the job's images."""
 
+    @property
+    def start(self) -> int:
+        """Its first image's place, which gives each batch draws of its own."""
+        return int(self.positions[0])
+
     def take(self, rows: Tensor) -> "Batch":
         return Batch(*(part[rows] for part in self))
 

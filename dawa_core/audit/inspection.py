@@ -177,7 +177,7 @@ def _randomized(call: SafeCall, probe: Tensor, outputs: Tensor) -> Finding:
         "randomized",
         f"Two calls on the same input differed {by}.",
         f"Averaged each gradient over {EOT_DRAWS} draws (EOT), and scored each image "
-        f"over {FRESH_DRAWS} fresh ones.",
+        f"over at least {FRESH_DRAWS} fresh ones.",
     )
 
 

@@ -165,7 +165,7 @@ class SmallestEps(Attack):
 
     def _verdict(self, job: Job, batch: Batch, images: Tensor) -> Verdict:
         anything = Threat(self.threat.norm, self.threat.widest(images))
-        return job.judge(anything, batch, images, (self.seed, 0))
+        return job.judge(anything, batch, images, (self.seed, batch.start))
 
 
 class _Pairs:

@@ -13,7 +13,7 @@ from dawa_core.core.row_draws import draws_by_row
 from dawa_core.core.tensors import as_batch, check_range
 from dawa_core.core.threat import Threat
 from dawa_core.core.verdict import Verdict
-from dawa_core.support.batching import chunk_size
+from dawa_core.support.batching import Batcher, chunk_size
 from dawa_core.support.errors import DawaError
 from dawa_core.support.hashes import in_hash_order
 from dawa_core.support.random_streams import RandomStream
@@ -51,14 +51,16 @@ class Referee:
             return own if len(rows) == len(images) else call.in_batches(images)
         return logits.index_copy(0, rows, own)
 
-    def _images_in_a_call(self, images: Tensor, draws: int) -> int:
+    def _draws_and_call_size(self, images: Tensor, least: int) -> tuple[int, int]:
         """A model that draws once for a whole batch gives all its images the same luck.
 
         With as many calls as there are images, the luck stays within a figure's interval.
         """
-        if draws == 1 or len(images) <= draws or self.call.depends_on_batch:
-            return len(images)
-        return len(images) if draws_by_row(self.call, images[0]) else draws
+        if least == 1 or len(images) <= least or draws_by_row(self.call, images[0]):
+            return least, len(images)
+        if self.call.depends_on_batch:
+            return max(least, min(len(images), Batcher.whole(images).size)), len(images)
+        return least, least
 
     def judge(
         self,
@@ -82,7 +84,7 @@ class Referee:
         has_drawn = False
 
         def draw(images: Tensor, count: int, size: int) -> Tensor:
-            """Logits by draw and image. Each version of an image gets the same draws."""
+            """Logits by draw and image. Each version of an image gets the same seeds."""
             nonlocal has_drawn
             calls = [self.call.seeded("referee", *seed, number) for number in range(count)]
             logits = [
@@ -92,8 +94,8 @@ class Referee:
             has_drawn |= any(call.has_drawn for call in calls)
             return torch.stack(logits)
 
-        for count in [FRESH_DRAWS] if self.draws else [1, FRESH_DRAWS]:
-            size = self._images_in_a_call(originals, count)
+        for least in [FRESH_DRAWS] if self.draws else [1, FRESH_DRAWS]:
+            count, size = self._draws_and_call_size(originals, least)
             if count == 1 and clean_logits is not None:
                 clean = clean_logits[None]
             else:
@@ -102,6 +104,8 @@ class Referee:
             as_handed_in = logits if projected is valid else draw(valid, count, size)
             if not has_drawn:  # A model may draw only for some inputs, such as attacked ones.
                 break
+        # No seed reaches a generator that the model keeps to itself.
+        paired = has_drawn and draw(originals[:size], 1, size).allclose(clean[:1, :size])
         claimed = (self._states(as_handed_in, labels) == State.BROKEN).float().mean(0) >= 0.5
         return Verdict(
             linf=Threat().distance(attacked, originals),
@@ -109,17 +113,24 @@ class Referee:
             in_budget=in_budget,
             claimed=claimed,
             broken=claimed & in_budget,
-            **self._over_the_draws(clean, logits, labels),
+            **self._over_the_draws(clean, logits, labels, paired),
         )
 
     def _states(self, logits: Tensor, labels: Tensor) -> Tensor:
         return torch.stack([self.layout.state(each, labels) for each in logits])
 
-    def _over_the_draws(self, clean: Tensor, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    def _over_the_draws(
+        self, clean: Tensor, logits: Tensor, labels: Tensor, paired: bool
+    ) -> dict[str, Tensor]:
+        """`paired` says that an image's clean and attacked versions met the same draws."""
         layout = self.layout
         clean_states, states = self._states(clean, labels), self._states(logits, labels)
         clean_right, safe = is_right(clean_states), is_safe(states)
-        accuracy = (clean_right & safe).float().mean(0)
+        clean_accuracy = clean_right.float().mean(0)
+        if paired:
+            accuracy = (clean_right & safe).float().mean(0)
+        else:  # Asking both of unrelated draws would count bad luck twice.
+            accuracy = clean_accuracy.minimum(safe.float().mean(0))
         non_finite = ((clean_states == State.NON_FINITE) | (states == State.NON_FINITE)).any(0)
         margins = torch.stack([layout.margin(each, labels) for each in logits])
 
@@ -131,7 +142,7 @@ class Referee:
         return {
             "robust": (accuracy > 0.5) & ~non_finite,
             "accuracy": accuracy * ~non_finite,
-            "clean_accuracy": clean_right.float().mean(0),
+            "clean_accuracy": clean_accuracy,
             "clean_rejection": (clean_states == State.REJECTED).float().mean(0),
             "clean_prediction": layout.predict(clean).cpu().mode(0).values.to(labels.device),
             "output": shown_logits.argmax(1),

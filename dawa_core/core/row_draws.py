@@ -12,14 +12,14 @@ from dawa_core.core.calling import SafeCall
 from dawa_core.support.batching import Batcher
 from dawa_core.support.random_streams import RandomStream, generators_now
 
-# A prime that no layer's size is likely to hold.
-_ROWS = 23
+_FEW_ROWS, _ROWS = 2, 23
 
 
 class _DrawWatch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.state, self.by_row, self.shared = generators_now(), False, False
+        self.state, self.unseen = generators_now(), False
+        self.sizes: list[int] = []
 
     def has_drawn(self) -> bool:
         before, self.state = self.state, generators_now()
@@ -28,12 +28,21 @@ class _DrawWatch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        self.shared |= self.has_drawn()  # Outside torch, where its size cannot be seen.
+        self.unseen |= self.has_drawn()  # Outside torch, where its size cannot be seen.
         result = func(*args, **(kwargs or {}))
         if self.has_drawn():
-            self.by_row = True
-            self.shared |= not isinstance(result, Tensor) or result.numel() % _ROWS > 0
+            self.unseen |= not isinstance(result, Tensor)
+            self.sizes += [result.numel()] if isinstance(result, Tensor) else []
         return result
+
+
+def _drawn_for_each_row(model: SafeCall, images: Tensor) -> tuple[list[float], Tensor]:
+    """The size of each draw, divided among the rows, and the logits. No sizes if one is unseen."""
+    with RandomStream("rows").active():
+        with _DrawWatch() as watch:
+            logits = model(images)
+        is_unseen = watch.unseen or watch.has_drawn()
+    return [] if is_unseen else [size / len(images) for size in watch.sizes], logits
 
 
 def draws_by_row(call: SafeCall, image: Tensor) -> bool:
@@ -42,10 +51,9 @@ def draws_by_row(call: SafeCall, image: Tensor) -> bool:
     if Batcher(image[None], call.device).size < _ROWS:
         return False
     model, copies = replace(call, stream=None), image.expand(_ROWS, -1, -1, -1)
-    with RandomStream("rows").active():
-        with _DrawWatch() as watch:
-            logits = model(copies)
-        if watch.has_drawn() or watch.shared or not watch.by_row:
-            return False
+    sizes, logits = _drawn_for_each_row(model, copies)
+    # A shared draw does not grow with the batch.
+    if not sizes or sizes != _drawn_for_each_row(model, copies[:_FEW_ROWS])[0]:
+        return False
     with RandomStream("rows").active():  # They differ if it has a generator of its own too.
         return torch.equal(model(copies), logits)
