@@ -1,7 +1,7 @@
 """The audit on the defenses of literature.py, beside the attack made by hand for each.
 
 Accuracy is in % at L∞ 8/255, and ≤ marks a bound. All are built around cifar10/pgd-at.
-moving_target draws once for all the images, so both its figures move by ten points with their luck.
+moving_target draws once a batch, so on 100 images both its figures move by several points.
 """
 
 import sys
