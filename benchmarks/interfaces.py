@@ -101,5 +101,9 @@ if __name__ == "__main__":
                 rows += measure(name, model, x[:count], y[:count], Path(scratch), launched)
             print(*rows[-3:], sep="\n", file=sys.stderr)
     quick = [[f"`dawa {word}`", f"{command(word):.2f} s"] for word in ("--help", "list")]
-    report(rows)
+    title = (
+        "On one image, the library and the page are timed to the verdict. The command also starts "
+        "Python,\nand then runs every attack and the search for the smallest ε."
+    )
+    report(rows, title)
     report([["Command", "Time"], *quick])

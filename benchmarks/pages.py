@@ -77,8 +77,8 @@ def visit(page, url: str, seed: int) -> dict[str, float]:
 def disguised_verdict(page, url: str, disguise: str, sample: int) -> float:
     page.goto(f"{url}/defenses?disguise={disguise}&sample={sample}")
     page.get_by_text("cifar100/self-ensemble").first.wait_for()
-    link, verdict = page.get_by_role("link", name="Audit", exact=True), page.locator(".anatomy")
-    _, seconds = timed(lambda: (link.click(), verdict.wait_for(state="attached")))
+    link, verdict = page.get_by_role("link", name="Audit", exact=True), page.locator(".banner")
+    _, seconds = timed(lambda: (link.click(), verdict.first.wait_for()))
     # Its slower rows would compete with the next visit until the server missed this one.
     page.get_by_role("link", name="Defenses", exact=True).click()
     page.get_by_text("cifar100/self-ensemble").first.wait_for()
