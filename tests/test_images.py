@@ -59,7 +59,9 @@ def test_avif_and_a_turned_heic():
 
 def test_a_200_megapixel_jpeg_is_read():
     photo = Image.new("L", (16_320, 12_240), 200)
+    pillows_limit = Image.MAX_IMAGE_PIXELS
     assert (levels(encoded(photo, "JPEG")) == 200).all()
+    assert pillows_limit == Image.MAX_IMAGE_PIXELS
 
 
 @pytest.mark.parametrize(("mode", "format"), [("P", "PNG"), ("RGBA", "PNG"), ("CMYK", "TIFF")])

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,6 +36,7 @@ ImageSource = str | Path | bytes
 
 _NO_TAGS = Tags()
 _QUARTER_TURNS = (5, 6, 7, 8)
+_PILLOWS_LIMIT = threading.Lock()
 _DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error)
 
 register_heif_opener()
@@ -156,10 +158,15 @@ def _open_header(file: io.BytesIO | Path) -> ImageFile.ImageFile:
     except Image.DecompressionBombError as too_large:
         if isinstance(file, io.BytesIO):
             file.seek(0)
-        try:
-            return JpegImagePlugin.JpegImageFile(file)
-        except SyntaxError:
-            raise too_large from None
+        with _PILLOWS_LIMIT:  # It is raised only while this one header is read.
+            limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_JPEG_PIXELS
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    return JpegImagePlugin.JpegImageFile(file)
+            except SyntaxError:
+                raise too_large from None
+            finally:
+                Image.MAX_IMAGE_PIXELS = limit
 
 
 def _opaque(image: Image.Image) -> Image.Image:
