@@ -3,7 +3,7 @@
 import re
 from importlib.resources import files
 
-from browsing import choose, clipped, new_visitor
+from browsing import choose, clipped, new_visitor, settled
 from playwright.sync_api import expect
 from test_browser import at_iteration, plotted, press, pytestmark  # noqa: F401
 
@@ -11,10 +11,6 @@ from dawa_core.core.threat import Threat
 from dawa_core.views.attack.frames import Frames, Scene
 from dawa_core.views.subjects import DefenseRef, gallery_samples
 from dawa_core.views.templating import WEB, render
-
-
-def settled(page):
-    expect(page.get_by_test_id("stApp")).to_have_attribute("data-test-script-state", "notRunning")
 
 
 def at(page, url, ending):

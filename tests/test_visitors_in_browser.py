@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from browsing import CHROMIUM, ask, choose, chromium, eventually, new_visitor, server
+from browsing import CHROMIUM, ask, choose, chromium, eventually, new_visitor, server, settled
 from cifar_stand_in import cifar_stand_in
 from playwright.sync_api import expect
 from published_models import CifarResNet, scrambled
@@ -142,6 +142,7 @@ def test_corrections_are_only_what_the_visitor_chose_and_names_stay(lab, tmp_pat
     normalisation.fill("0.485 0.456 0.406 / 0.225")
     page.keyboard.press("Enter")
     expect(page.get_by_text("mean 0.485, 0.456, 0.406 and deviation 0.225")).to_be_visible()
+    settled(page)  # The end of a run closes an open list.
     choose(page, "Input normalisation", "imagenet")
     expect(page.get_by_text("and deviation 0.225")).to_have_count(0)
     expect(page.get_by_text("You chose it")).to_have_count(1)
